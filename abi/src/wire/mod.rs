@@ -1,0 +1,1 @@
+//! What travels on an InfiniBand link.

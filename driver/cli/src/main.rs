@@ -1,0 +1,3 @@
+//! The mthca command.
+
+fn main() {}

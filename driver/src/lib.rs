@@ -1,0 +1,1 @@
+//! Userspace driver and safe verbs for Mellanox InfiniHost InfiniBand cards.

@@ -1,0 +1,1 @@
+//! Typed firmware commands for Mellanox InfiniHost InfiniBand cards.

@@ -1,0 +1,1 @@
+//! loom models of the driver's lock-free rings.

@@ -1,0 +1,1 @@
+//! Simulated Mellanox InfiniHost InfiniBand cards.
