@@ -1,1 +1,4 @@
 //! What travels on an InfiniBand link.
+
+pub mod header;
+pub mod mad;
