@@ -1,1 +1,15 @@
-//! Typed firmware commands for Mellanox InfiniHost InfiniBand cards.
+//! The firmware commands of InfiniHost cards, and the protocol that carries them.
+//!
+//! Each command is a type in [`commands`] that knows its opcode, parameters and reply. A
+//! [`Channel`] runs them through the card's command register, which it reaches through a [`Bus`].
+
+#![forbid(unsafe_code)]
+
+mod channel;
+pub mod commands;
+mod error;
+mod request;
+
+pub use channel::{Bus, COMMAND_DEADLINE, Channel, REGISTER_DEADLINE, Token};
+pub use error::{CommandError, Failure};
+pub use request::{Command, Immediate, InMailbox, Reply, Request};

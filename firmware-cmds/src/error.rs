@@ -1,0 +1,67 @@
+//! How a command can fail.
+
+use std::time::Duration;
+
+use mthca_abi::card::command::{Opcode, Status};
+
+/// A firmware command that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("firmware command {command:?} {failure}")]
+#[non_exhaustive]
+pub struct CommandError {
+    /// Which command it was.
+    pub command: Opcode,
+    /// What went wrong.
+    pub failure: Failure,
+}
+
+/// What went wrong with a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    /// Firmware answered with an error.
+    #[error("failed with status {:#04x}: {}", .0.0, meaning(*.0))]
+    Status(Status),
+    /// Firmware did not answer. It may yet carry the command out.
+    #[error("did not finish within {0:?}")]
+    TimedOut(Duration),
+    /// An earlier command still held the register, so this one was not started.
+    #[error("was not started: the command register stayed busy for {0:?}")]
+    RegisterBusy(Duration),
+    /// The register reads as all ones.
+    #[error("got no answer: the card has gone from the bus")]
+    CardGone,
+    /// The input is larger than a mailbox, so the command was not started.
+    #[error("was not started: {0} bytes do not fit in a mailbox")]
+    InputTooLong(usize),
+}
+
+impl Failure {
+    /// Whether the card's state is now unknown, so that only a reset makes it usable.
+    pub fn is_fatal(self) -> bool {
+        matches!(self, Self::TimedOut(_) | Self::RegisterBusy(_) | Self::CardGone)
+    }
+}
+
+fn meaning(status: Status) -> &'static str {
+    match status {
+        Status::InternalError => "internal error",
+        Status::BadOpcode => "command not supported",
+        Status::BadParameter => "parameter out of range",
+        Status::BadSystemState => "the card is in the wrong state",
+        Status::BadResource => "resource reserved or not allocated",
+        Status::ResourceBusy => "resource busy",
+        Status::CardMemoryError => "error in the card's memory",
+        Status::LimitExceeded => "beyond the card's limits",
+        Status::BadResourceState => "resource in the wrong state",
+        Status::BadIndex => "index out of range",
+        Status::CorruptFirmware => "firmware image corrupt",
+        Status::BadQpState => "queue pair in the wrong state",
+        Status::BadSegment => "bad address or size",
+        Status::RegionHasWindows => "windows are bound to the region",
+        Status::NoCardMemory => "the card has no memory of its own",
+        Status::BadPacket => "management packet discarded",
+        Status::CqTooSmall => "more completions pending than the new size holds",
+        _ => "unknown status",
+    }
+}
