@@ -1,1 +1,73 @@
-//! Userspace driver and safe verbs for Mellanox InfiniHost InfiniBand cards.
+//! A userspace driver, with safe verbs, for Mellanox InfiniHost InfiniBand cards.
+//!
+//! Open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from those a
+//! [`QueuePair`]. Connecting it yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its
+//! [`Buffer`] by value, and the [`Completion`] gives it back. Peers reach a [`MemoryRegion`] by
+//! RDMA.
+//!
+//! With the `sim` feature the same code runs on simulated cards:
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use mthca::{OpenOptions, sim};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let fabric = sim::Fabric::builder().card(sim::Model::Sinai).card(sim::Model::Sinai).build()?;
+//! let options = OpenOptions::new().subnet_manager(true);
+//! let a = options.open_simulated(&fabric.card(0).unwrap())?;
+//! let b = options.open_simulated(&fabric.card(1).unwrap())?;
+//!
+//! let timeout = Duration::from_secs(10);
+//! let set_up = |device: &mthca::Device| -> mthca::Result<_> {
+//!     let (port, pd) = (device.port(1)?, device.protection_domain()?);
+//!     port.wait_active(timeout)?;
+//!     let cq = device.completion_queue(256)?;
+//!     Ok((pd.rc_queue_pair(&port, &cq).build()?, cq, pd))
+//! };
+//! let ((qp_a, _, _), (qp_b, mut cq_b, pd_b)) = (set_up(&a)?, set_up(&b)?);
+//! let (end_a, end_b) = (qp_a.endpoint()?, qp_b.endpoint()?);
+//! let ((mut tx, _), (_, mut rx)) = (qp_a.connect(end_b)?, qp_b.connect(end_a)?);
+//!
+//! rx.post(pd_b.buffer(64)?, 1)?;
+//! tx.send_inline(b"ping", 2)?;
+//! let done = cq_b.wait(timeout)?.expect("the message arrives");
+//! assert_eq!(done.into_buffer().as_deref(), Some(&b"ping"[..]));
+//! # Ok(()) }
+//! ```
+//!
+//! The driver has not yet run on a physical card.
+
+mod device;
+mod error;
+mod fabric;
+mod hca;
+mod platform;
+mod ring;
+mod service;
+mod verbs;
+
+pub use mthca_firmware_cmds::{CommandError, Failure as CommandFailure};
+/// Simulated cards, for [`OpenOptions::open_simulated`].
+#[cfg(feature = "sim")]
+pub use mthca_sim as sim;
+
+pub use self::device::{Device, DeviceInfo, OpenOptions};
+pub use self::error::{Error, Fault, PollError, PoolEmpty, PostError, Refused, Result, WorkError};
+pub use self::hca::{FirmwareVersion, Limits, Model};
+pub use self::verbs::{
+    Buffer, BufferList, BufferPool, Capacity, Completion, CompletionKind, CompletionQueue,
+    ConnectOptions, Destination, Endpoint, GlobalRoute, Inline, MemoryRegion, Mtu, Operation,
+    Payload, Port, PortInfo, PortState, ProtectionDomain, QueuePair, QueuePairBuilder,
+    QueuePairState, RawSegment, RawSegments, Rc, ReceiveBatch, ReceiveQueue, RemoteAddress,
+    Request, SendBatch, SendQueue, StaticRate, access, op,
+};
+
+// A buffer is one pointer, and the halves of a queue pair can go to different threads.
+static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);
+static_assertions::assert_impl_all!(SendQueue<Rc>: Send);
+static_assertions::assert_impl_all!(ReceiveQueue: Send);
+static_assertions::assert_impl_all!(CompletionQueue: Send);
+static_assertions::assert_impl_all!(BufferPool: Send);
+static_assertions::assert_impl_all!(Device: Send, Sync);
+static_assertions::assert_impl_all!(Refused<Buffer>: Send, Sync, std::error::Error);

@@ -4,7 +4,7 @@ use mthca_abi::card::command::{Opcode, modifier};
 use mthca_abi::card::cq::CqContext;
 use mthca_abi::card::eq::EqContext;
 use mthca_abi::card::memory::MptEntry;
-use mthca_abi::card::qp::QpParameters;
+use mthca_abi::card::qp::{QpParameters, QpState};
 
 use crate::{InMailbox, Request};
 
@@ -25,6 +25,16 @@ pub enum Transition {
 }
 
 impl Transition {
+    /// The state that the queue pair is in afterwards.
+    pub fn target(self) -> QpState {
+        match self {
+            Self::Initialise => QpState::Init,
+            Self::StartReceiving => QpState::ReadyToReceive,
+            Self::StartSending | Self::ResumeAfterError => QpState::ReadyToSend,
+            Self::Fail => QpState::Error,
+        }
+    }
+
     fn opcode(self) -> Opcode {
         match self {
             Self::Initialise => Opcode::RST2INIT_QP,

@@ -1,0 +1,186 @@
+//! Opening a card.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::hca::{FirmwareVersion, Hca, Limits, Model, TableSizes};
+use crate::platform::Platform;
+use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
+use crate::service::ServiceGuard;
+use crate::verbs::{CompletionQueue, Context, Port, ProtectionDomain};
+
+/// An open card, real or simulated.
+///
+/// One process owns a card, and opening it resets it. It closes once the device and everything made
+/// from it have been dropped, which may be in any order.
+#[derive(Clone)]
+pub struct Device {
+    info: Arc<DeviceInfo>,
+    context: Arc<Context>,
+}
+
+/// What a card is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its chip.
+    pub model: Model,
+    /// The firmware that it runs.
+    pub firmware_version: FirmwareVersion,
+    /// The maker's name for the board, such as `MT_03F0110001`.
+    pub board_id: String,
+    /// Its globally unique identifier.
+    pub node_guid: u64,
+    /// Whether it is simulated.
+    pub simulated: bool,
+}
+
+/// How to open a card. With the defaults, opening pins under 32 MiB.
+///
+/// A table's entries take memory only once they are used, and its size is rounded up;
+/// [`Device::limits`] has the result.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OpenOptions {
+    sizes: TableSizes,
+    subnet_manager: bool,
+    service_cpu: Option<usize>,
+}
+
+impl OpenOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs the built-in subnet manager, which activates two ports that are joined by a cable. It
+    /// gives way to any other manager. It is off by default.
+    pub fn subnet_manager(self, subnet_manager: bool) -> Self {
+        Self { subnet_manager, ..self }
+    }
+
+    /// Pins the device's service thread to one CPU, to keep it off those that poll.
+    pub fn service_cpu(self, cpu: usize) -> Self {
+        Self { service_cpu: Some(cpu), ..self }
+    }
+
+    /// Room for this many queue pairs. The default is 3000.
+    pub fn queue_pairs(mut self, count: u32) -> Self {
+        self.sizes.queue_pairs = count;
+        self
+    }
+
+    /// Room for this many completion queues. The default is 3000.
+    pub fn completion_queues(mut self, count: u32) -> Self {
+        self.sizes.completion_queues = count;
+        self
+    }
+
+    /// Room for this many regions, pools and lone buffers. The default is 8000.
+    pub fn memory_regions(mut self, count: u32) -> Self {
+        self.sizes.memory_regions = count;
+        self
+    }
+
+    /// Room for this many segments of the translation table. Each memory key takes one, and
+    /// another for every 8 GiB beyond the first 7. The default is one for each key.
+    pub fn translation_segments(mut self, count: u32) -> Self {
+        self.sizes.translation_segments = Some(count);
+        self
+    }
+
+    /// Room for each queue pair to serve this many reads at once. The default is 4.
+    pub fn responder_depth(mut self, reads: u32) -> Self {
+        self.sizes.responder_depth = reads;
+        self
+    }
+
+    /// Opens the card at a PCI address such as `03:00.0`, which must be bound to vfio-pci. The
+    /// reset takes a second.
+    ///
+    /// # Errors
+    /// One that names what is in the way. [`Error::Busy`](crate::Error::Busy) leaves the card's
+    /// owner undisturbed, and a device that is no InfiniHost is never touched.
+    pub fn open(&self, address: &str) -> Result<Device> {
+        let found = SysfsDevice::find(Path::new(PCI_DEVICES), address.parse()?)?;
+        let (vendor, device) = found.ids()?;
+        Model::from_pci_ids(vendor, device)?;
+        self.start(Arc::new(Vfio::open(&found)?), false)
+    }
+
+    /// Opens a simulated card.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    #[cfg(feature = "sim")]
+    pub fn open_simulated(&self, card: &mthca_sim::Card) -> Result<Device> {
+        self.start(Arc::new(crate::platform::sim::Simulated::open(card)?), true)
+    }
+
+    fn start(&self, platform: Arc<dyn Platform>, simulated: bool) -> Result<Device> {
+        let hca = Hca::start(platform, &self.sizes)?;
+        let service = ServiceGuard::start(&hca, self.subnet_manager, self.service_cpu)?;
+        let info = DeviceInfo {
+            model: hca.model,
+            firmware_version: hca.firmware_version,
+            board_id: hca.board_id.clone(),
+            node_guid: hca.node_info(1)?.node_guid.get(),
+            simulated,
+        };
+        Ok(Device { info: Arc::new(info), context: Context::new(&hca, Some(Box::new(service))) })
+    }
+}
+
+impl Device {
+    /// Opens the card at a PCI address with the default [`OpenOptions`].
+    ///
+    /// # Errors
+    /// As for [`OpenOptions::open`].
+    pub fn open(address: &str) -> Result<Self> {
+        OpenOptions::new().open(address)
+    }
+
+    /// What the card is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    /// What the card can do.
+    pub fn limits(&self) -> &Limits {
+        &self.context.hca.limits
+    }
+
+    /// One of its ports, counted from 1.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchPort`](crate::Error::NoSuchPort).
+    pub fn port(&self, number: u8) -> Result<Port> {
+        Port::new(&self.context, number)
+    }
+
+    /// A new protection domain.
+    ///
+    /// # Errors
+    /// [`Error::Exhausted`](crate::Error::Exhausted) if the card has no more.
+    pub fn protection_domain(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(&self.context)
+    }
+
+    /// A new completion queue that holds at least `capacity` completions. Each of its queue pairs
+    /// will reserve as many as its queues are deep.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`](crate::Error::OverLimit) beyond [`Limits::completion_depth`], and
+    /// [`Error::Exhausted`](crate::Error::Exhausted) if the card has no more.
+    pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(&self.context, capacity)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info).finish()
+    }
+}

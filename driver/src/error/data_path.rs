@@ -1,0 +1,137 @@
+//! The errors of posting and polling.
+
+use std::fmt;
+
+use mthca_abi::card::cq::Syndrome;
+
+/// An error, together with what the failed call was given, so that nothing is lost.
+pub struct Refused<T, E = PostError> {
+    /// Why the call failed.
+    pub error: E,
+    /// What the call would have kept.
+    pub returned: T,
+}
+
+/// Why a request was not posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum PostError {
+    #[error("the queue already holds its limit of {depth} requests; poll for completions")]
+    QueueFull { depth: u32 },
+    #[error("{segments} segments are more than the queue's limit of {limit}")]
+    TooManySegments { segments: usize, limit: u32 },
+    #[error("{len} bytes are more than the queue's inline limit of {limit}")]
+    InlineTooLong { len: usize, limit: u32 },
+    #[error("{len} bytes are more than the limit of {limit}")]
+    TooLong { len: u64, limit: u32 },
+    #[error("the buffer belongs to another protection domain than the queue pair")]
+    WrongDomain,
+    #[error("the connection was made with a read depth of 0")]
+    ReadsDisabled,
+}
+
+/// Why a completion queue could not be polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PollError {
+    /// The card wrote a completion that matches no request. It has been skipped.
+    #[error("the card completed address {wqe:#x} of queue pair {qp:#x}, where nothing is posted")]
+    UnknownRequest {
+        /// The queue pair that the card named.
+        qp: u32,
+        /// The address in its queues that the card named.
+        wqe: u32,
+    },
+    /// More completions came than the queue holds, or the card could not write one. Requests come
+    /// back as [`WorkError::Cancelled`] once their queue pairs are dropped.
+    #[error("the completion queue has overrun")]
+    Overrun,
+    /// The card has failed, and every request has been handed back.
+    #[error("the card has failed and must be opened again")]
+    DeviceFailed,
+}
+
+/// Why a posted request failed. The first failure puts its queue pair in the error state, and the
+/// requests behind it are [`Flushed`](Self::Flushed).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages explain the variants")]
+pub enum WorkError {
+    #[error("the message is longer than the buffers that were to hold it")]
+    LocalLength,
+    #[error("the card found the request inconsistent")]
+    LocalOperation,
+    #[error("a local key does not cover the memory that the request names")]
+    LocalProtection,
+    #[error("the peer's write named memory that it may not write")]
+    LocalAccess,
+    #[error("the request was flushed because its queue pair is in the error state")]
+    Flushed,
+    #[error("the peer's response was not the one expected")]
+    BadResponse,
+    #[error("the peer found the request invalid, or its receive too short")]
+    RemoteInvalidRequest,
+    #[error("the peer refused the key, the range or the kind of access")]
+    RemoteAccess,
+    #[error("the peer could not carry the request out")]
+    RemoteOperation,
+    #[error("the peer did not answer; check the link and that its queue pair is connected")]
+    RetryExceeded,
+    #[error("the peer had no receive posted, and the retries for that ran out")]
+    ReceiverNotReady,
+    #[error("the queue pair was dropped, or the card failed, before the request completed")]
+    Cancelled,
+    #[error("the card's report of the request cannot be true")]
+    BadCompletion,
+    #[error("the card reported unknown syndrome {0:#04x}")]
+    Unknown(u8),
+}
+
+/// Every buffer of a pool is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("every buffer of the pool is in use")]
+#[non_exhaustive]
+pub struct PoolEmpty;
+
+impl WorkError {
+    #[cold]
+    pub(crate) fn from_syndrome(syndrome: Syndrome) -> Self {
+        match syndrome {
+            Syndrome::LocalLength => Self::LocalLength,
+            Syndrome::LocalQpOperation => Self::LocalOperation,
+            Syndrome::LocalProtection => Self::LocalProtection,
+            Syndrome::LocalAccess => Self::LocalAccess,
+            Syndrome::Flushed => Self::Flushed,
+            Syndrome::BadResponse => Self::BadResponse,
+            Syndrome::RemoteInvalidRequest => Self::RemoteInvalidRequest,
+            Syndrome::RemoteAccess => Self::RemoteAccess,
+            Syndrome::RemoteOperation => Self::RemoteOperation,
+            Syndrome::RetryExceeded => Self::RetryExceeded,
+            Syndrome::RnrRetryExceeded => Self::ReceiverNotReady,
+            Syndrome(code) => Self::Unknown(code),
+        }
+    }
+}
+
+impl<T, E> Refused<T, E> {
+    #[inline(always)]
+    pub(crate) fn new(error: E, returned: T) -> Self {
+        std::hint::cold_path();
+        Self { error, returned }
+    }
+}
+
+impl<T, E: fmt::Debug> fmt::Debug for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T, E: fmt::Display> fmt::Display for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, E: std::error::Error> std::error::Error for Refused<T, E> {}

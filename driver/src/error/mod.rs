@@ -1,0 +1,131 @@
+//! What can go wrong. The data path has small error types of its own, which convert to [`Error`].
+
+mod data_path;
+
+use std::io;
+use std::time::Duration;
+
+use mthca_firmware_cmds::CommandError;
+
+pub use data_path::{PollError, PoolEmpty, PostError, Refused, WorkError};
+
+/// The result of an operation outside the data path.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a card could not be opened, or an object created, changed or queried.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    #[error("{0:?} is not a PCI address; the form is [DOMAIN:]BUS:DEVICE.FUNCTION, as in 03:00.0")]
+    BadPciAddress(String),
+    #[error("there is no PCI device at {0}")]
+    NoSuchDevice(String),
+    #[error("PCI device {vendor:04x}:{device:04x} is not an InfiniHost card")]
+    NotInfiniHost { vendor: u16, device: u16 },
+    #[error("the card (device {0:04x}) is in flash-recovery mode and needs its firmware burnt")]
+    RecoveryMode(u16),
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+    #[error(
+        "{0} is in no IOMMU group; enable the IOMMU in the BIOS and on the kernel command line"
+    )]
+    NoIommu(String),
+    #[error("{address} must be bound to vfio-pci, but has {}", driver.as_deref().unwrap_or("no driver"))]
+    NotBoundToVfio { address: String, driver: Option<String> },
+    #[error("the card is already open, in this process or another")]
+    Busy,
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    #[error("cannot pin {bytes} bytes for the card: {cause}{}", memlock_hint(*memlock_limit))]
+    Pin { bytes: usize, memlock_limit: Option<u64>, cause: io::Error },
+    #[error("the card did not come back within {0:?} of its reset")]
+    ResetFailed(Duration),
+    #[error("a test interrupt did not arrive within {0:?}")]
+    NoInterrupt(Duration),
+    #[error(transparent)]
+    Command(#[from] CommandError),
+    #[error("the port refused management attribute {attribute:#06x} with status {status:#06x}")]
+    Management { attribute: u16, status: u16 },
+    #[error("firmware reported an impossible {0}")]
+    BadFirmwareReply(&'static str),
+    #[error("the card has failed and must be opened again: {0}")]
+    DeviceFailed(Fault),
+    #[error("{what} of {requested} is beyond the limit of {limit}")]
+    OverLimit { what: &'static str, requested: u64, limit: u64 },
+    #[error("{0} is not valid")]
+    Invalid(&'static str),
+    #[error("no {what} are left: {needed} needed, {free} of {total} free")]
+    Exhausted { what: &'static str, needed: u64, free: u64, total: u64 },
+    #[error(
+        "the queue pair needs room for {needed} completions, but only {free} of the completion \
+         queue's {capacity} are not promised to others"
+    )]
+    CompletionQueueFull { needed: u32, free: u32, capacity: u32 },
+    #[error("the {0} belongs to another device")]
+    WrongDevice(&'static str),
+    #[error("there is no port {port}: the card has {ports}, numbered from 1")]
+    NoSuchPort { port: u8, ports: u8 },
+    #[error("port {port} has no link after {waited:?}; check the cable and the other end")]
+    LinkDown { port: u8, waited: Duration },
+    #[error("port {port} is not active after {waited:?}: link up, no subnet manager")]
+    NoSubnetManager { port: u8, waited: Duration },
+    #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
+    OutOfBounds { offset: usize, len: usize, size: usize },
+    #[error(transparent)]
+    Post(#[from] PostError),
+    #[error(transparent)]
+    Poll(#[from] PollError),
+    #[error(transparent)]
+    Work(#[from] WorkError),
+    #[error(transparent)]
+    PoolEmpty(#[from] PoolEmpty),
+}
+
+/// Why the driver gave a card up. It has then cut the card off from memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A command never finished, or one that takes memory back from the card failed.
+    #[error(transparent)]
+    Command(CommandError),
+    /// Firmware reported an internal error. This is the first non-zero word of its report.
+    #[error("firmware reported catastrophic error {0:#010x}")]
+    Catastrophic(u32),
+    /// The card's registers read as all ones.
+    #[error("it has gone from the bus")]
+    Gone,
+    /// The card reported a fatal error, or that it has lost events.
+    #[error("it raised fatal event {0:#04x}")]
+    Event(u8),
+}
+
+impl Error {
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}
+
+impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
+    fn from(refused: Refused<T, E>) -> Self {
+        refused.error.into()
+    }
+}
+
+/// Passes `requested` on if it is within `limit`.
+pub(crate) fn within<T>(what: &'static str, requested: T, limit: T) -> Result<T>
+where
+    T: Copy + PartialOrd + TryInto<u64>,
+{
+    let widen = |value: T| value.try_into().unwrap_or(u64::MAX);
+    if requested > limit {
+        return Err(Error::OverLimit { what, requested: widen(requested), limit: widen(limit) });
+    }
+    Ok(requested)
+}
+
+fn memlock_hint(limit: Option<u64>) -> String {
+    limit.map_or_else(String::new, |bytes| {
+        format!("; the locked-memory limit (ulimit -l) is {} KiB", bytes / 1024)
+    })
+}

@@ -1,0 +1,149 @@
+//! A port's subnet management agent. Firmware holds the attributes; software carries the packets.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mthca_abi::card::command::{MadInput, Status};
+use mthca_abi::wire::header::PERMISSIVE_LID;
+use mthca_abi::wire::mad::{Attribute, BASE_VERSION, Class, Method, PortInfo, Smp, status};
+use mthca_firmware_cmds::Failure;
+use mthca_firmware_cmds::commands::ReceivedMad;
+use zerocopy::transmute;
+
+use super::directed;
+use super::manager::Manager;
+use crate::error::{Error, Result};
+use crate::hca::Hca;
+use crate::verbs::{Arrival, Port, ProtectionDomain, SubnetQp};
+
+/// So that a flood on one port starves neither the other nor the health check.
+const PACKETS_PER_STEP: usize = 64;
+const RETRY_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+pub struct PortAgent {
+    port: u8,
+    qp: SubnetQp,
+    manager: Option<Manager>,
+    hca: Arc<Hca>,
+}
+
+impl PortAgent {
+    pub fn start(
+        hca: &Arc<Hca>,
+        domain: &ProtectionDomain,
+        port: &Port,
+        with_manager: bool,
+    ) -> Result<Self> {
+        let qp = SubnetQp::start(domain, port)?;
+        let manager = with_manager.then(|| Manager::start(hca, port.number())).transpose()?;
+        Ok(Self { port: port.number(), qp, manager, hca: Arc::clone(hca) })
+    }
+
+    /// Returns when to be called again if no interrupt comes first.
+    pub fn step(&mut self, now: Duration) -> Duration {
+        self.try_step(now).unwrap_or_else(|error| {
+            tracing::warn!(self.port, %error, "subnet management has failed");
+            now + RETRY_AFTER_ERROR
+        })
+    }
+
+    fn try_step(&mut self, now: Duration) -> Result<Duration> {
+        let mut next = now;
+        for _ in 0..PACKETS_PER_STEP {
+            let Some(arrival) = self.qp.receive()? else {
+                next = Duration::MAX;
+                break;
+            };
+            self.handle(arrival, now)?;
+        }
+        if let Some(manager) = &mut self.manager {
+            next = next.min(manager.step(&mut self.qp, now)?);
+        }
+        Ok(next)
+    }
+
+    fn handle(&mut self, mut arrival: Arrival, now: Duration) -> Result<()> {
+        let header = arrival.smp.header;
+        let routed_here = match header.class {
+            Class::LidRouted => true,
+            Class::DirectedRoute => directed::arrive(&mut arrival.smp, self.port),
+            _ => false,
+        };
+        if header.base_version != BASE_VERSION || !routed_here {
+            tracing::debug!(self.port, ?header, "dropping a malformed management packet");
+            return Ok(());
+        }
+        let attribute = header.attribute();
+        match (header.method, &mut self.manager) {
+            (Method::GetResponse, Some(manager)) => {
+                manager.response(&mut self.qp, &arrival.smp, now)
+            }
+            (Method::Get | Method::Set, Some(manager)) if attribute == Attribute::SmInfo => {
+                manager.query(&mut self.qp, arrival, now)
+            }
+            (Method::Get | Method::Set, _) => {
+                let for_firmware =
+                    attribute != Attribute::SmInfo && !attribute.is_vendor_specific();
+                if !for_firmware {
+                    return respond(&mut self.qp, &arrival, status::UNSUPPORTED_ATTRIBUTE, [0; 64]);
+                }
+                self.ask_firmware(&arrival)?.map_or(Ok(()), |reply| {
+                    let data = with_true_reregister_bit(&arrival.smp, reply.data);
+                    respond(&mut self.qp, &arrival, reply.header.status_code(), data)
+                })
+            }
+            (Method::TrapRepress, _) => self.ask_firmware(&arrival).map(drop),
+            // Our own firmware's.
+            (Method::Trap, _) if arrival.source.lid() == 0 => self.forward_trap(&arrival.smp),
+            (Method::Trap, Some(_)) => {
+                let mut repress = arrival.smp;
+                repress.header.method = Method::TrapRepress;
+                self.qp.send(&repress, arrival.source.lid(), arrival.source.service_level())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if firmware discards the packet, as it does for a wrong M_Key.
+    fn ask_firmware(&self, arrival: &Arrival) -> Result<Option<Smp>> {
+        let input =
+            MadInput { mad: transmute!(arrival.smp), source: arrival.source, ..Default::default() };
+        match self.hca.firmware.run(&ReceivedMad { port: self.port, input: &input }) {
+            Ok(reply) => Ok(Some(transmute!(reply))),
+            Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn forward_trap(&mut self, trap: &Smp) -> Result<()> {
+        let info = self.hca.port_info(self.port)?;
+        match info.sm_lid.get() {
+            0 => Ok(()),
+            lid => self.qp.send(trap, lid, info.lanes.sm_service_level()),
+        }
+    }
+}
+
+/// Answers a request by the way that it came.
+pub fn respond(qp: &mut SubnetQp, request: &Arrival, status: u16, data: [u8; 64]) -> Result<()> {
+    let mut response = Smp { data, ..request.smp };
+    let directed = response.header.class == Class::DirectedRoute;
+    response.header.method = Method::GetResponse;
+    response.header.status = (status | if directed { status::RETURNING } else { 0 }).into();
+    let lid = match request.source.lid() {
+        0 => PERMISSIVE_LID,
+        lid => lid,
+    };
+    qp.send(&response, lid, request.source.service_level())
+}
+
+/// Firmware can get this bit of PortInfo wrong. It is clear for a Get, and a Set's is echoed.
+fn with_true_reregister_bit(request: &Smp, data: [u8; 64]) -> [u8; 64] {
+    if request.header.attribute() != Attribute::PortInfo {
+        return data;
+    }
+    let (asked, mut info): (PortInfo, PortInfo) = (transmute!(request.data), transmute!(data));
+    let is_set = request.header.method == Method::Set;
+    info.subnet.set_client_reregister(is_set && asked.subnet.client_reregister());
+    transmute!(info)
+}

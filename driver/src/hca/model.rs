@@ -1,0 +1,81 @@
+//! Which card this is.
+
+use std::fmt;
+
+use mthca_abi::card::pci::{self, config};
+use mthca_abi::card::query::FirmwareInfo;
+
+use crate::error::{Error, Result};
+use crate::platform::{self, Platform};
+
+/// A kind of InfiniHost card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Model {
+    /// The MT25204, InfiniHost III Lx, with one port.
+    Sinai,
+    /// The MT25208, InfiniHost III Ex, in its native mode, with two ports.
+    Arbel,
+}
+
+/// The version of a card's firmware.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FirmwareVersion {
+    /// The first of its three numbers.
+    pub major: u16,
+    /// The second.
+    pub minor: u16,
+    /// The third.
+    pub subminor: u16,
+}
+
+impl Model {
+    pub(crate) fn from_pci_ids(vendor: u16, device: u16) -> Result<Self> {
+        if ![pci::VENDOR_MELLANOX, pci::VENDOR_TOPSPIN].contains(&vendor) {
+            return Err(Error::NotInfiniHost { vendor, device });
+        }
+        match device {
+            pci::DEVICE_SINAI | pci::DEVICE_SINAI_EARLY => Ok(Self::Sinai),
+            pci::DEVICE_ARBEL => Ok(Self::Arbel),
+            pci::DEVICE_TAVOR => Err(Error::Unsupported("the MT23108")),
+            pci::DEVICE_ARBEL_COMPAT => Err(Error::Unsupported("the MT25208 in Tavor mode")),
+            _ if pci::DEVICES_IN_RECOVERY.contains(&device) => Err(Error::RecoveryMode(device)),
+            _ => Err(Error::NotInfiniHost { vendor, device }),
+        }
+    }
+
+    pub(super) fn identify(platform: &dyn Platform) -> Result<Self> {
+        let [vendor, device]: [u16; 2] = platform::config::read(platform, config::VENDOR)?;
+        Self::from_pci_ids(vendor, device)
+    }
+
+    /// The chip's part number, such as `MT25204`.
+    pub fn part_number(self) -> &'static str {
+        match self {
+            Self::Sinai => "MT25204",
+            Self::Arbel => "MT25208",
+        }
+    }
+}
+
+/// The chip's code name, such as `sinai`.
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sinai => "sinai",
+            Self::Arbel => "arbel",
+        })
+    }
+}
+
+impl FirmwareVersion {
+    pub(super) fn from_reply(info: &FirmwareInfo) -> Self {
+        Self { major: info.major.get(), minor: info.minor.get(), subminor: info.subminor.get() }
+    }
+}
+
+impl fmt::Display for FirmwareVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.major, self.minor, self.subminor)
+    }
+}

@@ -1,0 +1,90 @@
+//! The soft reset, as it must be done under vfio-pci.
+//!
+//! The reset clears configuration space. vfio-pci shows a process a cached copy of much of that,
+//! and passes only some writes on, so saving and restoring it all would not work.
+
+use std::time::Duration;
+
+use mthca_abi::card::pci::{capability, command, config as offsets};
+use mthca_abi::card::registers::{RESET, RESET_VALUE};
+
+use crate::error::{Error, Result};
+use crate::platform::{Platform, config};
+
+/// An access this soon after the reset can upset the bridge above the card.
+const QUIET_TIME: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const POLLS: u32 = 100;
+const ENABLED: u16 = command::MEMORY | command::BUS_MASTER;
+
+/// What vfio-pci will not restore by itself.
+struct Saved {
+    command: u16,
+    /// With the latency timer.
+    cache_line: u16,
+    /// The offset and value of the PCI Express device control register.
+    device_control: Option<(u16, u16)>,
+}
+
+/// Restarts the card, whose firmware a boot ROM or an earlier owner may have left running, and
+/// leaves it decoding memory and mastering the bus.
+pub fn soft_reset(platform: &dyn Platform) -> Result<()> {
+    let saved = Saved::read(platform)?;
+    // Bus mastering stays off: the old firmware must not reach memory.
+    config::write(platform, offsets::COMMAND, saved.command & !ENABLED | command::MEMORY)?;
+    platform.write_register(RESET, RESET_VALUE);
+    platform.pause(QUIET_TIME);
+    wait_for_return(platform)?;
+    saved.restore(platform)
+}
+
+/// Stops the card from starting any DMA.
+pub fn stop_bus_mastering(platform: &dyn Platform) -> Result<()> {
+    // Clearing the memory bit would unmap the BARs under other threads.
+    config::write(platform, offsets::COMMAND, command::MEMORY)?;
+    // The answer to a read comes behind the card's last writes.
+    config::read::<u16>(platform, offsets::COMMAND).map(drop)
+}
+
+fn wait_for_return(platform: &dyn Platform) -> Result<()> {
+    for _ in 0..POLLS {
+        // The vendor ID would come from vfio-pci's cache. The class comes from the card.
+        if config::read(platform, offsets::CLASS_REVISION).is_ok_and(|class: u32| class != !0) {
+            return Ok(());
+        }
+        platform.pause(POLL_INTERVAL);
+    }
+    Err(Error::ResetFailed(QUIET_TIME + POLL_INTERVAL * POLLS))
+}
+
+impl Saved {
+    fn read(platform: &dyn Platform) -> Result<Self> {
+        let device_control = config::find_capability(platform, capability::EXPRESS)?
+            .map(|start| start + capability::EXPRESS_DEVICE_CONTROL)
+            .map(|offset| config::read(platform, offset).map(|value| (offset, value)))
+            .transpose()?;
+        Ok(Self {
+            command: config::read(platform, offsets::COMMAND)?,
+            cache_line: config::read(platform, offsets::CACHE_LINE)?,
+            device_control,
+        })
+    }
+
+    fn restore(&self, platform: &dyn Platform) -> Result<()> {
+        if let Some((offset, value)) = self.device_control {
+            // vfio-pci passes the read-request size on only if it differs from the cached one.
+            let size = value & capability::READ_REQUEST_MASK;
+            let another = if size == 0 { 0x1000 } else { 0 };
+            config::write(platform, offset, value - size + another)?;
+            config::write(platform, offset, value)?;
+        }
+        config::write(platform, offsets::CACHE_LINE, self.cache_line)?;
+        // This write makes vfio-pci restore the BARs. The register now reads as zero, and writing
+        // that back would unmap them instead.
+        config::write(platform, offsets::COMMAND, self.command | ENABLED)?;
+        match config::read::<u16>(platform, offsets::COMMAND)? {
+            now if now != !0 && now & ENABLED == ENABLED => Ok(()),
+            _ => Err(Error::ResetFailed(QUIET_TIME)),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Memory that the card can reach, and the ways to touch it that are sound at any time.
+
+#![allow(unsafe_code)]
+
+use std::mem::{self, ManuallyDrop};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use mthca_abi::card::PAGE_SIZE;
+
+use super::iommu::Iommu;
+use crate::error::{Error, Refused, Result};
+
+pub const HUGE_PAGE_SIZE: usize = 2 << 20;
+
+/// Pinned memory and its bus address. Dropping it cuts the card off first.
+pub struct DmaMemory {
+    start: NonNull<u8>,
+    len: usize,
+    iova: u64,
+    owner: Owner,
+}
+
+enum Owner {
+    Mapping(Mapping),
+    /// Keeps a larger memory alive, of which this is a part.
+    Lease(#[expect(dead_code, reason = "held for its drop")] Box<dyn Send + Sync>),
+}
+
+struct Mapping {
+    iommu: Arc<Iommu>,
+    iova: u64,
+    /// Freed only once the IOMMU has let go.
+    storage: ManuallyDrop<Option<Storage>>,
+}
+
+enum Storage {
+    Pages(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
+    Vec(Vec<u8>),
+}
+
+// SAFETY: the bytes are owned. Safe methods write them through `&mut self` or as atomics.
+unsafe impl Send for DmaMemory {}
+// SAFETY: as above.
+unsafe impl Sync for DmaMemory {}
+
+impl DmaMemory {
+    /// Zeroed pages with an IOMMU mapping of their own, huge ones if the system has any to spare.
+    pub(super) fn map_new(iommu: &Arc<Iommu>, len: usize) -> Result<Self> {
+        let anonymous = |unit: usize| MmapOptions::new().len(len.next_multiple_of(unit)).clone();
+        let pages: MmapRaw = anonymous(HUGE_PAGE_SIZE)
+            .huge(Some(HUGE_PAGE_SIZE.ilog2() as u8))
+            .map_anon()
+            .or_else(|_| {
+                tracing::debug!(len, "no huge pages are free; using ordinary ones");
+                let pages = anonymous(PAGE_SIZE).map_anon()?;
+                // Only a hint, which a kernel without transparent huge pages refuses.
+                let _ = pages.advise(Advice::HugePage);
+                Ok::<_, std::io::Error>(pages)
+            })
+            .map_err(Error::system("allocate memory for the card"))?
+            .into();
+        // After a fork, copy-on-write would otherwise part this process from the pinned pages.
+        pages.advise(Advice::DontFork).map_err(Error::system("keep DMA memory out of forks"))?;
+        let start = NonNull::new(pages.as_mut_ptr()).ok_or(Error::Invalid("a null mapping"))?;
+        // SAFETY: the `Mapping` keeps the pages until they are unmapped.
+        let iova = unsafe { iommu.map(start, pages.len()) }?;
+        Ok(Self { start, len, iova, owner: Owner::mapping(iommu, iova, Storage::Pages(pages)) })
+    }
+
+    /// Pins a vector where it lies. The mapping takes in its neighbours on the first and last page;
+    /// the bounds of its key keep the card out of them.
+    pub(super) fn map_vec(
+        iommu: &Arc<Iommu>,
+        mut vec: Vec<u8>,
+    ) -> Result<Self, Refused<Vec<u8>, Error>> {
+        // Even an empty vector then lies on a page.
+        vec.reserve(usize::from(vec.is_empty()));
+        let len = vec.len();
+        // SAFETY: a vector's pointer is never null.
+        let start = unsafe { NonNull::new_unchecked(vec.as_mut_ptr()) };
+        let offset = start.addr().get() % PAGE_SIZE;
+        // SAFETY: page 0 is never mapped, so the start of the vector's page is not null either.
+        let page = unsafe { NonNull::new_unchecked(start.as_ptr().wrapping_sub(offset)) };
+        // SAFETY: the `Mapping` keeps the vector, and so its pages, until they are unmapped.
+        match unsafe { iommu.map(page, (offset + len.max(1)).next_multiple_of(PAGE_SIZE)) } {
+            Ok(iova) => {
+                let owner = Owner::mapping(iommu, iova, Storage::Vec(vec));
+                Ok(Self { start, len, iova: iova + offset as u64, owner })
+            }
+            Err(error) => Err(Refused { error, returned: vec }),
+        }
+    }
+
+    /// A zeroed part of this memory.
+    ///
+    /// # Safety
+    /// `lease` must keep `self` alive, and nothing else may use `range` while it lives.
+    pub(super) unsafe fn part(&self, range: Range<usize>, lease: Box<dyn Send + Sync>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is inside this memory, and the caller lends it to us alone.
+        let start = unsafe {
+            let start = self.start.add(range.start);
+            start.write_bytes(0, range.len());
+            start
+        };
+        let iova = self.iova + range.start as u64;
+        Self { start, len: range.len(), iova, owner: Owner::Lease(lease) }
+    }
+
+    pub fn iova(&self) -> u64 {
+        self.iova
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_ptr(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// Copies bytes out. If the card writes them meanwhile, the copy may be part old and part new.
+    pub fn read(&self, offset: usize, mut out: &mut [u8]) -> Result<()> {
+        let (head, words, tail) = self.atomics(offset, out.len())?;
+        let mut put = |bytes: &[u8]| {
+            let (filled, rest) = mem::take(&mut out).split_at_mut(bytes.len());
+            filled.copy_from_slice(bytes);
+            out = rest;
+        };
+        head.iter().for_each(|byte| put(&[byte.load(Relaxed)]));
+        words.iter().for_each(|word| put(&word.load(Relaxed).to_ne_bytes()));
+        tail.iter().for_each(|byte| put(&[byte.load(Relaxed)]));
+        Ok(())
+    }
+
+    /// Copies bytes in.
+    pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+        let (head, words, tail) = self.atomics(offset, data.len())?;
+        let (head_data, rest) = data.split_at(head.len());
+        let (word_data, tail_data) = rest.as_chunks::<8>();
+        let bytes = head.iter().zip(head_data).chain(tail.iter().zip(tail_data));
+        bytes.for_each(|(byte, &value)| byte.store(value, Relaxed));
+        for (word, &value) in words.iter().zip(word_data) {
+            word.store(u64::from_ne_bytes(value), Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Its first `len` bytes.
+    pub fn truncated(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
+    pub fn is_vec(&self) -> bool {
+        matches!(&self.owner, Owner::Mapping(m) if matches!(*m.storage, Some(Storage::Vec(_))))
+    }
+
+    /// Unpins a vector and gives it back. Other memory, and a vector that the IOMMU will not let
+    /// go of, is copied.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        if let Owner::Mapping(mapping) = &mut self.owner
+            && let Some(Storage::Vec(vec)) = &mut *mapping.storage
+            && mapping.iommu.unmap(mapping.iova).is_ok()
+        {
+            let vec = mem::take(vec);
+            *mapping.storage = None;
+            return vec;
+        }
+        let mut copy = vec![0; self.len];
+        self.read(0, &mut copy).expect("the copy is as long as the memory");
+        copy
+    }
+
+    /// A range as bytes up to the first aligned word, whole words, and the bytes that are left.
+    fn atomics(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> Result<(&[AtomicU8], &[AtomicU64], &[AtomicU8])> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Error::OutOfBounds { offset, len, size: self.len });
+        }
+        // SAFETY: the range is inside our initialised memory, and atomics allow the card's writes.
+        // Any bytes are a valid `AtomicU64`.
+        Ok(unsafe {
+            let start = self.start.add(offset).cast::<AtomicU8>();
+            NonNull::slice_from_raw_parts(start, len).as_ref().align_to()
+        })
+    }
+}
+
+impl Owner {
+    fn mapping(iommu: &Arc<Iommu>, iova: u64, storage: Storage) -> Self {
+        let storage = ManuallyDrop::new(Some(storage));
+        Self::Mapping(Mapping { iommu: Arc::clone(iommu), iova, storage })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // Without storage it is unmapped already, and the address may be someone else's by now.
+        if self.storage.is_some() {
+            match self.iommu.unmap(self.iova) {
+                Ok(()) => *self.storage = None,
+                Err(error) => tracing::error!(%error, "leaking memory that the card can reach"),
+            }
+        }
+    }
+}

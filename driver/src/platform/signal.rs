@@ -1,0 +1,46 @@
+//! A flag that can be slept on.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::error::{Error, Result};
+
+/// Longer waits are cut to this, which any caller's loop allows.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+/// An eventfd. It stays raised until it is cleared.
+#[derive(Debug)]
+pub struct Signal(OwnedFd);
+
+impl Signal {
+    pub fn new() -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        eventfd(0, flags).map(Self).map_err(Error::system("create an eventfd"))
+    }
+
+    pub fn raise(&self) {
+        // This fails only if the counter is full, and then the signal is raised already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Lowers the signal and says whether it was raised.
+    pub fn clear(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+
+    pub fn duplicate(&self) -> Result<OwnedFd> {
+        self.0.try_clone().map_err(Error::system("duplicate an eventfd"))
+    }
+
+    /// Sleeps until one is raised, and says whether one is. A Unix signal ends the sleep early.
+    pub fn wait_for_any(signals: &[&Self], timeout: Duration) -> bool {
+        let mut descriptors: Vec<PollFd<'_>> = signals
+            .iter()
+            .map(|signal| PollFd::from_borrowed_fd(signal.0.as_fd(), PollFlags::IN))
+            .collect();
+        let timeout = Timespec::try_from(timeout.min(LONGEST_SLEEP)).unwrap_or_default();
+        poll(&mut descriptors, Some(&timeout)).is_ok_and(|ready| ready > 0)
+    }
+}

@@ -1,0 +1,24 @@
+//! The primitives that the rings are built from. loom-tests puts loom's in their place.
+
+pub use std::sync::atomic::{AtomicPtr, AtomicU32};
+pub use std::sync::{Arc, Mutex};
+use std::sync::{MutexGuard, PoisonError};
+
+/// Locks `mutex`. Nothing that the driver guards is left half-changed by a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A cell that is reached through a closure, so that loom can see how long each access lasts.
+pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(std::cell::UnsafeCell::new(value))
+    }
+
+    #[inline(always)]
+    pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+        access(self.0.get())
+    }
+}

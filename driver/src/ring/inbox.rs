@@ -1,0 +1,120 @@
+//! How a completion queue's poller learns of the work queues that complete on it.
+
+use super::alerts::{Alert, Alerts};
+use super::slots::{Consumer, Slots};
+use crate::platform::sync::{Arc, Mutex, lock};
+
+/// Names the send or the receive queue of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueId(pub(super) u32);
+
+/// The poller's end of a work queue.
+pub struct Queue<T> {
+    pub id: QueueId,
+    /// The card's address of the first WQE.
+    pub base: u32,
+    pub log_stride: u32,
+    pub slots: Consumer<T>,
+}
+
+/// Keeps a queue pair's number, and its room in the completion queue, from being reused.
+pub type Lease = Box<dyn Send + Sync>;
+
+pub(super) enum Note<T> {
+    Attach(Box<Queue<T>>),
+    /// The card is done with the queue. Completions may be waiting, and requests left over.
+    Retire(QueueId, Option<Lease>),
+}
+
+pub struct Inbox<T> {
+    notes: Mutex<Vec<Note<T>>>,
+    pub(super) alerts: Arc<Alerts>,
+}
+
+/// Work queues by their IDs, found without a search.
+///
+/// The low bits of live queue pairs' numbers differ, so doubling the table ends every collision.
+pub(super) struct Queues<T>(Vec<Option<Box<Queue<T>>>>);
+
+impl QueueId {
+    #[inline(always)]
+    pub fn new(qp: u32, is_send: bool) -> Self {
+        Self(qp << 1 | u32::from(is_send))
+    }
+
+    #[inline(always)]
+    pub fn qp(self) -> u32 {
+        self.0 >> 1
+    }
+}
+
+impl<T> Inbox<T> {
+    pub fn new(alerts: Arc<Alerts>) -> Self {
+        Self { notes: Mutex::new(Vec::new()), alerts }
+    }
+
+    /// Call this before anything is posted to the queue.
+    pub fn attach(&self, queue: Queue<T>) {
+        let mut notes = lock(&self.notes);
+        notes.push(Note::Attach(Box::new(queue)));
+        self.alerts.raise(Alert::Notes);
+    }
+
+    /// Call this once nothing more can be posted, and the card has let go of the queue.
+    pub fn retire(&self, id: QueueId, slots: &Slots<T>, lease: Lease) {
+        // An idle queue has no completion left to be mistaken for a later queue's, and so nothing
+        // of it waits for a poll that may never come.
+        let lease = (!slots.is_empty()).then_some(lease);
+        let mut notes = lock(&self.notes);
+        let unread = notes.iter().rposition(|note| matches!(note, Note::Attach(q) if q.id == id));
+        if let (Some(index), None) = (unread, &lease) {
+            notes.remove(index);
+        } else {
+            notes.push(Note::Retire(id, lease));
+            self.alerts.raise(Alert::Notes);
+        }
+    }
+
+    pub(super) fn take(&self) -> Vec<Note<T>> {
+        let mut notes = lock(&self.notes);
+        self.alerts.lower(Alert::Notes);
+        std::mem::take(&mut notes)
+    }
+}
+
+impl<T> Queues<T> {
+    pub fn new() -> Self {
+        Self(vec![None])
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: QueueId) -> Option<&mut Queue<T>> {
+        let place = self.place(id);
+        self.0.get_mut(place)?.as_deref_mut().filter(|queue| queue.id == id)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queue<T>> {
+        self.0.iter_mut().filter_map(Option::as_deref_mut)
+    }
+
+    pub fn insert(&mut self, queue: Box<Queue<T>>) {
+        while self.0[self.place(queue.id)].as_ref().is_some_and(|other| other.id != queue.id) {
+            let doubled = (0..2 * self.0.len()).map(|_| None).collect();
+            for other in std::mem::replace(&mut self.0, doubled).into_iter().flatten() {
+                self.insert(other);
+            }
+        }
+        let place = self.place(queue.id);
+        self.0[place] = Some(queue);
+    }
+
+    pub fn remove(&mut self, id: QueueId) {
+        let place = self.place(id);
+        self.0[place].take_if(|queue| queue.id == id);
+    }
+
+    #[inline(always)]
+    fn place(&self, id: QueueId) -> usize {
+        id.0 as usize & (self.0.len() - 1)
+    }
+}

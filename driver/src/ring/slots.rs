@@ -1,0 +1,186 @@
+//! What each posted request holds, on its way from the poster to the poller.
+//!
+//! A single-producer, single-consumer ring in ordinary memory. Position `n` here is position `n` of
+//! the work queue, so it also tells the poster which WQEs are free.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::platform::sync::{Arc, AtomicU32, UnsafeCell};
+
+type Cell<T> = UnsafeCell<MaybeUninit<T>>;
+
+/// The ring itself. What is still in it is dropped with it, so whoever stops the card keeps one of
+/// these until then.
+pub struct Slots<T> {
+    /// The cells from `tail` up to `head` are full.
+    head: OwnCacheLine,
+    tail: OwnCacheLine,
+    cells: Box<[Cell<T>]>,
+}
+
+/// Two lines, as the processor fetches them in pairs.
+#[repr(align(128))]
+struct OwnCacheLine(AtomicU32);
+
+/// One end's way to the cells, which spares it a load through the `Arc`.
+struct End<T> {
+    slots: Arc<Slots<T>>,
+    cells: NonNull<Cell<T>>,
+    mask: u32,
+}
+
+pub struct Producer<T> {
+    end: End<T>,
+    head: u32,
+    /// The first position not known to be free.
+    limit: u32,
+}
+
+pub struct Consumer<T> {
+    end: End<T>,
+    tail: u32,
+    /// The first position not known to be full.
+    limit: u32,
+}
+
+// SAFETY: a cell is only reached by the one end that `head` and `tail` give it to.
+unsafe impl<T: Send> Sync for Slots<T> {}
+// SAFETY: `cells` points into `slots`, which is `Send`.
+unsafe impl<T: Send> Send for End<T> {}
+// SAFETY: cells are only reached through `&mut` to a producer or consumer.
+unsafe impl<T: Send> Sync for End<T> {}
+
+/// A ring of `depth` slots, which is a power of two.
+pub fn channel<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
+    assert!(depth.is_power_of_two());
+    let slots = Arc::new(Slots {
+        head: OwnCacheLine(AtomicU32::new(0)),
+        tail: OwnCacheLine(AtomicU32::new(0)),
+        cells: (0..depth).map(|_| UnsafeCell::new(MaybeUninit::uninit())).collect(),
+    });
+    let cells = NonNull::from(&*slots.cells).cast();
+    let end = || End { slots: Arc::clone(&slots), cells, mask: depth - 1 };
+    (Producer { end: end(), head: 0, limit: depth }, Consumer { end: end(), tail: 0, limit: 0 })
+}
+
+impl<T> Slots<T> {
+    /// Whether everything posted has been taken out. Meaningful once the producer has stopped.
+    pub fn is_empty(&self) -> bool {
+        self.tail.0.load(Acquire) == self.head.0.load(Acquire)
+    }
+}
+
+impl<T> End<T> {
+    #[inline(always)]
+    fn cell(&self, position: u32) -> &Cell<T> {
+        // SAFETY: the mask is the number of cells less one, and `slots` keeps them alive.
+        unsafe { self.cells.add((position & self.mask) as usize).as_ref() }
+    }
+}
+
+impl<T> Producer<T> {
+    pub fn slots(&self) -> Arc<Slots<T>> {
+        Arc::clone(&self.end.slots)
+    }
+
+    /// The number of values pushed so far, modulo 2^32.
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.head
+    }
+
+    /// The next slot, if it is free.
+    #[inline(always)]
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
+        if self.head == self.limit {
+            let tail = self.end.slots.tail.0.load(Acquire);
+            self.limit = tail.wrapping_add(self.end.mask + 1);
+            if self.head == self.limit {
+                return None;
+            }
+        }
+        Some(Vacancy { position: self.head, producer: self })
+    }
+}
+
+/// A free slot.
+pub struct Vacancy<'a, T> {
+    producer: &'a mut Producer<T>,
+    position: u32,
+}
+
+impl<T> Vacancy<'_, T> {
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.position
+    }
+
+    #[inline(always)]
+    pub fn fill(self, value: T) {
+        let Self { producer, position } = self;
+        // SAFETY: the consumer's release of `tail` gave this cell back, and it will not look at it
+        // before the store below.
+        producer.end.cell(position).with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+        producer.head = position.wrapping_add(1);
+        producer.end.slots.head.0.store(position.wrapping_add(1), Release);
+    }
+}
+
+impl<T> Consumer<T> {
+    /// How many slots after the oldest one the slot `index` is, if it is full.
+    #[inline(always)]
+    pub fn distance_to(&mut self, index: u32) -> Option<u32> {
+        let distance = index.wrapping_sub(self.tail) & self.end.mask;
+        (index <= self.end.mask && self.holds_more_than(distance)).then_some(distance)
+    }
+
+    pub fn last_index(&self) -> u32 {
+        self.end.mask
+    }
+
+    /// Takes the oldest value and frees its slot.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<T> {
+        self.pop_after(|| ())
+    }
+
+    /// Like [`pop`](Self::pop), but runs `before_freeing` before the producer can reuse the slot.
+    #[inline(always)]
+    pub fn pop_after(&mut self, before_freeing: impl FnOnce()) -> Option<T> {
+        if !self.holds_more_than(0) {
+            return None;
+        }
+        let tail = self.tail;
+        before_freeing();
+        // SAFETY: the producer's release of `head` gave us this cell full, and advancing `tail`
+        // keeps it from being read again.
+        let value = self.end.cell(tail).with_mut(|cell| unsafe { cell.read().assume_init() });
+        self.tail = tail.wrapping_add(1);
+        self.end.slots.tail.0.store(tail.wrapping_add(1), Release);
+        Some(value)
+    }
+
+    #[inline(always)]
+    fn holds_more_than(&mut self, count: u32) -> bool {
+        if self.limit.wrapping_sub(self.tail) > count {
+            return true;
+        }
+        self.limit = self.end.slots.head.0.load(Acquire);
+        self.limit.wrapping_sub(self.tail) > count
+    }
+}
+
+impl<T> Drop for Slots<T> {
+    fn drop(&mut self) {
+        let tail = self.tail.0.load(Relaxed);
+        for distance in 0..self.head.0.load(Relaxed).wrapping_sub(tail) {
+            let cell = &self.cells[tail.wrapping_add(distance) as usize % self.cells.len()];
+            // SAFETY: these cells are full, and both ends are gone.
+            cell.with_mut(|cell| unsafe { (*cell).assume_init_drop() });
+        }
+    }
+}

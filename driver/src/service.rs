@@ -1,0 +1,118 @@
+//! A device's service loop: events, management packets and the health check.
+//!
+//! It shares no lock with the data path.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use crate::error::{Error, Result, within};
+use crate::fabric::Agents;
+use crate::hca::{EventQueue, Hca};
+use crate::platform::sync::lock;
+
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Service {
+    // The agents' queues go before the event queue that they name.
+    agents: Agents,
+    events: EventQueue,
+    next_health_check: Duration,
+    next_step: Duration,
+    hca: Arc<Hca>,
+}
+
+/// The loop runs until this is dropped.
+pub struct ServiceGuard {
+    /// `None` if the platform runs the loop.
+    thread: Option<JoinHandle<()>>,
+    stop: Arc<AtomicBool>,
+    service: Arc<Mutex<Option<Service>>>,
+    hca: Arc<Hca>,
+}
+
+impl Service {
+    /// Does what is due, and returns how long to wait for an interrupt.
+    fn step(&mut self) -> Duration {
+        let now = self.hca.platform().now();
+        let interrupted = self.hca.firmware.interrupt.clear();
+        if now >= self.next_health_check && self.hca.firmware.stopped().is_none() {
+            self.hca.check_error_buffer();
+            self.next_health_check = now + HEALTH_INTERVAL;
+        }
+        if self.hca.announce_failure() {
+            return Duration::MAX;
+        }
+        if interrupted {
+            self.events.dispatch();
+        }
+        if interrupted || now >= self.next_step {
+            self.next_step = self.agents.step(now);
+        }
+        self.next_step.min(self.next_health_check).saturating_sub(now)
+    }
+}
+
+impl ServiceGuard {
+    pub fn start(hca: &Arc<Hca>, with_manager: bool, cpu: Option<usize>) -> Result<Self> {
+        let events = EventQueue::start(hca)?;
+        let agents = Agents::start(hca, with_manager)?;
+        let (next_health_check, next_step) = Default::default();
+        let service = Service { agents, events, next_health_check, next_step, hca: hca.clone() };
+        let service = Arc::new(Mutex::new(Some(service)));
+        let mut guard = Self { thread: None, stop: Arc::default(), service, hca: hca.clone() };
+
+        let service = Arc::clone(&guard.service);
+        let step = move || lock(&service).as_mut().map_or(Duration::ZERO, Service::step);
+        let hook = step.clone();
+        if !hca.platform().adopt_service(Some(Arc::new(move || _ = hook()))) {
+            guard.spawn(step, cpu)?;
+        }
+        Ok(guard)
+    }
+
+    fn spawn(
+        &mut self,
+        step: impl Fn() -> Duration + Send + 'static,
+        cpu: Option<usize>,
+    ) -> Result<()> {
+        let (hca, stop) = (Arc::clone(&self.hca), Arc::clone(&self.stop));
+        let (report, pinned) = mpsc::channel();
+        let run = move || {
+            let _ = report.send(cpu.map_or(Ok(()), pin_to));
+            loop {
+                // The step clears the signal, so the flag is read after it.
+                let timeout = step();
+                if stop.load(Acquire) {
+                    break;
+                }
+                hca.platform().wait(&[&hca.firmware.interrupt], timeout);
+            }
+        };
+        let spawned = thread::Builder::new().name("mthca-service".into()).spawn(run);
+        self.thread = Some(spawned.map_err(Error::system("start the service thread"))?);
+        pinned.recv().unwrap_or(Ok(()))
+    }
+}
+
+impl Drop for ServiceGuard {
+    fn drop(&mut self) {
+        self.hca.platform().adopt_service(None);
+        self.stop.store(true, Release);
+        self.hca.firmware.interrupt.raise();
+        if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
+            tracing::error!("the service thread had panicked");
+        }
+        drop(lock(&self.service).take());
+    }
+}
+
+fn pin_to(cpu: usize) -> Result<()> {
+    let mut cpus = CpuSet::new();
+    cpus.set(within("a CPU number", cpu, CpuSet::MAX_CPU - 1)?);
+    sched_setaffinity(None, &cpus).map_err(Error::system("pin the service thread to its CPU"))
+}

@@ -1,0 +1,229 @@
+//! Connecting a queue pair to its peer.
+
+use std::net::Ipv6Addr;
+use std::time::Duration;
+
+use mthca_abi::card::Number;
+use mthca_abi::card::qp::{Optional, PathDestination, QpContext, ReceiveState};
+use mthca_abi::wire::header::FIRST_MULTICAST_LID;
+use mthca_firmware_cmds::commands::Transition;
+
+use super::{ConnectOptions, QueuePair, Rc, ReceiveQueue, SendQueue, StaticRate};
+use crate::error::{Error, Result, within};
+use crate::hca::Limits;
+use crate::verbs::PortInfo;
+
+pub(super) const REMOTE_ACCESS: Optional =
+    Optional::REMOTE_READS.union(Optional::REMOTE_WRITES).union(Optional::REMOTE_ATOMICS);
+const WHEN_RECEIVING: Optional = REMOTE_ACCESS
+    .union(Optional::PATH)
+    .union(Optional::RESPONDER_READ_DEPTH)
+    .union(Optional::RNR_TIMER)
+    .union(Optional::SCHEDULE_QUEUE);
+const WHEN_SENDING: Optional = Optional::ACK_TIMEOUT
+    .union(Optional::RETRIES)
+    .union(Optional::RNR_RETRIES)
+    .union(Optional::ALTERNATE_RNR_RETRIES)
+    .union(Optional::REQUESTER_READ_DEPTH);
+
+/// The one that Linux gives applications' RC queue pairs, apart from management traffic.
+const SCHEDULE_QUEUE: u8 = 2;
+const RNR_RETRY_FOR_EVER: u8 = 7;
+
+/// What a peer needs to know to connect to a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    /// Its port's LID.
+    pub lid: u16,
+    /// Its port's GID, which only a [global route](ConnectOptions::global_route) needs.
+    pub gid: Ipv6Addr,
+    /// Its number.
+    pub queue_pair: u32,
+    /// The sequence number of the first packet that it will send.
+    pub psn: u32,
+}
+
+impl QueuePair<Rc> {
+    /// What to tell the peer. The port has its LID once it is active.
+    ///
+    /// # Errors
+    /// If firmware fails to answer.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let PortInfo { lid, gid, .. } = self.port.info()?;
+        Ok(Endpoint { lid, gid, queue_pair: self.number(), psn: self.psn })
+    }
+
+    /// Connects with the default [`ConnectOptions`].
+    ///
+    /// # Errors
+    /// As for [`connect_with`](Self::connect_with).
+    pub fn connect(self, peer: Endpoint) -> Result<(SendQueue<Rc>, ReceiveQueue)> {
+        self.connect_with(peer, &ConnectOptions::default())
+    }
+
+    /// Points the queue pair at `peer`, and splits it into halves that can go to different threads.
+    ///
+    /// Nothing is sent: the peer connects by itself, and should have before the first request's
+    /// retries run out. The queue pair lives until both halves are dropped.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] or [`Error::Invalid`] for an attribute out of range. The queue pair is
+    /// then dropped, and its receives complete as cancelled.
+    pub fn connect_with(
+        mut self,
+        peer: Endpoint,
+        options: &ConnectOptions,
+    ) -> Result<(SendQueue<Rc>, ReceiveQueue)> {
+        let shared = self.receive.shared();
+        let limits = &shared.domain.hca().limits;
+        let mut receiving = self.context;
+        set_path(&mut receiving, peer, options, &self.port.info()?, limits)?;
+        set_responder(&mut receiving, peer, options, limits)?;
+        let mut sending = receiving;
+        sending.send_psn = Number::of(self.psn);
+        set_requester(&mut sending, options, limits)?;
+
+        shared.hardware.modify(Transition::StartReceiving, &receiving, WHEN_RECEIVING)?;
+        shared.hardware.modify(Transition::StartSending, &sending, WHEN_SENDING)?;
+        self.send.allow_reads(sending.requester.reads());
+        Ok((self.send, self.receive))
+    }
+}
+
+fn set_path(
+    context: &mut QpContext,
+    peer: Endpoint,
+    options: &ConnectOptions,
+    port: &PortInfo,
+    limits: &Limits,
+) -> Result<()> {
+    if !(1..FIRST_MULTICAST_LID).contains(&peer.lid) {
+        return Err(Error::Invalid("a peer LID of 0 or in the multicast range"));
+    }
+    context.remote_qp = Number::of(within("a queue pair number", peer.queue_pair, Number::MASK)?);
+    let mtu = options.mtu.unwrap_or(port.mtu);
+    within("an MTU", mtu.bytes(), port.max_mtu.bytes())?;
+    context.sizes = context
+        .sizes
+        .with_mtu(mtu as u8)
+        .with_log_max_message(Limits::MESSAGE_LEN.ilog2() as u8)
+        .with_schedule_queue(SCHEDULE_QUEUE);
+
+    let path = &mut context.path;
+    let path_bits = within("source path bits", options.source_path_bits, (1 << port.lmc) - 1)?;
+    path.destination = PathDestination::new().with_lid(peer.lid).with_source_path_bits(path_bits);
+    path.class.set_service_level(within("a service level", options.service_level, 15)?);
+    path.timing.set_static_rate(rate_code(
+        options.static_rate,
+        port.rate_mbps,
+        limits.static_rates,
+    ));
+    if let Some(route) = options.global_route {
+        within("a GID index", route.gid_index.into(), limits.gids - 1)?;
+        path.destination.set_has_grh(true);
+        path.timing.set_gid_index(route.gid_index);
+        path.timing.set_hop_limit(route.hop_limit);
+        path.class.set_traffic_class(route.traffic_class);
+        path.class.set_flow_label(within("a flow label", route.flow_label, (1 << 20) - 1)?);
+        path.remote_gid = peer.gid.octets();
+    }
+    Ok(())
+}
+
+fn set_responder(
+    context: &mut QpContext,
+    peer: Endpoint,
+    options: &ConnectOptions,
+    limits: &Limits,
+) -> Result<()> {
+    let depth = options.responder_depth.unwrap_or(limits.responder_depth);
+    within("a responder depth", depth, limits.responder_depth)?;
+    context.responder = context
+        .responder
+        .with_log_read_depth(depth.next_power_of_two().ilog2() as u8)
+        // The depth's field cannot say 0.
+        .with_reads(options.remote_reads && depth > 0)
+        .with_writes(options.remote_writes);
+    context.receive = ReceiveState::new()
+        .with_psn(within("a starting PSN", peer.psn, Number::MASK)?)
+        .with_rnr_timer(rnr_code(options.rnr_delay)?);
+    Ok(())
+}
+
+fn set_requester(context: &mut QpContext, options: &ConnectOptions, limits: &Limits) -> Result<()> {
+    let depth = options.read_depth.unwrap_or(limits.responder_depth.min(limits.read_depth));
+    within("a read depth", depth, limits.read_depth)?;
+    context.requester = context
+        .requester
+        .with_retries(within("a retry count", options.retries, 7)?)
+        .with_log_read_depth(depth.max(1).ilog2() as u8)
+        .with_reads(depth > 0)
+        .with_atomics(depth > 0);
+    let rnr_retries = match options.rnr_retries {
+        Some(count) => within("an RNR retry count", count, RNR_RETRY_FOR_EVER - 1)?,
+        None => RNR_RETRY_FOR_EVER,
+    };
+    context.path.destination.set_rnr_retries(rnr_retries);
+    context.alternate_path.destination.set_rnr_retries(rnr_retries);
+    context.path.timing.set_ack_timeout(options.ack_timeout.map_or(Ok(0), timeout_code)?);
+    Ok(())
+}
+
+fn timeout_code(timeout: Duration) -> Result<u8> {
+    let nanos = within("an ACK timeout, in nanoseconds,", timeout.as_nanos(), 4096 << 31)?;
+    // 0 would mean no timeout.
+    Ok(nanos.div_ceil(4096).next_power_of_two().ilog2().max(1) as u8)
+}
+
+fn rnr_code(delay: Duration) -> Result<u8> {
+    // 10, 20, 30, 40, 60, 80, 120 µs and so on. The longest has code 0.
+    let micros = |step: u32| match step {
+        1 => 10,
+        _ if step.is_multiple_of(2) => 10 << (step / 2),
+        _ => 15 << (step / 2),
+    };
+    let wanted =
+        within("an RNR delay, in microseconds,", delay.as_nanos().div_ceil(1000), micros(32))?;
+    Ok((1..32).find(|&step| micros(step) >= wanted).unwrap_or(0) as u8)
+}
+
+/// A mem-free card knows rates only as fractions of its port's.
+fn rate_code(rate: StaticRate, port_mbps: u32, supported: u16) -> u8 {
+    /// Codes and their divisors, fastest first.
+    const FRACTIONS: [(u8, u32); 4] = [(0, 1), (3, 2), (1, 4), (2, 8)];
+    let limit_mbps = match rate {
+        StaticRate::Full => return 0,
+        StaticRate::Gbps2_5 => 2500,
+        StaticRate::Gbps5 => 5000,
+        StaticRate::Gbps10 => 10_000,
+    };
+    // Every firmware has the first two codes, though old ones do not say so.
+    let mut usable = FRACTIONS.into_iter().filter(|(code, _)| (supported | 0b11) >> code & 1 == 1);
+    let slowest = usable.clone().next_back();
+    usable.find(|(_, divisor)| port_mbps / divisor <= limit_mbps).or(slowest).map_or(0, |f| f.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_round_up_to_the_specifications_steps() {
+        let code = |micros| rnr_code(Duration::from_micros(micros)).unwrap();
+        let steps = [0, 10, 11, 30, 60, 640, 641, 1280, 491_520, 491_521, 655_360].map(code);
+        assert_eq!(steps, [1, 1, 2, 3, 5, 12, 13, 14, 31, 0, 0]);
+        assert!(rnr_code(Duration::MAX).is_err());
+
+        let code = |nanos| timeout_code(Duration::from_nanos(nanos)).unwrap();
+        assert_eq!([0, 8192, 8193, 67_000_000, 4096 << 31].map(code), [1, 1, 2, 14, 31]);
+        assert!(timeout_code(Duration::MAX).is_err());
+    }
+
+    #[test]
+    fn rates_are_fractions_of_the_ports() {
+        let rates = [StaticRate::Full, StaticRate::Gbps10, StaticRate::Gbps5, StaticRate::Gbps2_5];
+        assert_eq!(rates.map(|rate| rate_code(rate, 10_000, 0xf)), [0, 0, 3, 1]);
+        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0xf)), [0, 3, 1, 2]);
+        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0)), [0, 1, 1, 1]);
+    }
+}
