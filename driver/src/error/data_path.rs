@@ -1,4 +1,4 @@
-//! The errors of posting and polling.
+//! The errors of posts and of the requests posted.
 
 use std::fmt;
 
@@ -29,27 +29,6 @@ pub enum PostError {
     WrongDomain,
     #[error("the connection was made with a read depth of 0")]
     ReadsDisabled,
-}
-
-/// Why a completion queue could not be polled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum PollError {
-    /// The card wrote a completion that matches no request. It has been skipped.
-    #[error("the card completed address {wqe:#x} of queue pair {qp:#x}, where nothing is posted")]
-    UnknownRequest {
-        /// The queue pair that the card named.
-        qp: u32,
-        /// The address in its queues that the card named.
-        wqe: u32,
-    },
-    /// More completions came than the queue holds, or the card could not write one. Requests come
-    /// back as [`WorkError::Cancelled`] once their queue pairs are dropped.
-    #[error("the completion queue has overrun")]
-    Overrun,
-    /// The card has failed, and every request has been handed back.
-    #[error("the card has failed and must be opened again")]
-    DeviceFailed,
 }
 
 /// Why a posted request failed. The first failure puts its queue pair in the error state, and the

@@ -1,13 +1,15 @@
 //! What can go wrong. The data path has small error types of its own, which convert to [`Error`].
 
 mod data_path;
+mod poll;
 
 use std::io;
 use std::time::Duration;
 
 use mthca_firmware_cmds::CommandError;
 
-pub use data_path::{PollError, PoolEmpty, PostError, Refused, WorkError};
+pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
+pub use self::poll::PollError;
 
 /// The result of an operation outside the data path.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

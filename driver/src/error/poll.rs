@@ -1,0 +1,22 @@
+//! The one error that the rings report themselves.
+
+/// Why a completion queue could not be polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PollError {
+    /// The card wrote a completion that matches no request. It has been skipped.
+    #[error("the card completed address {wqe:#x} of queue pair {qp:#x}, where nothing is posted")]
+    UnknownRequest {
+        /// The queue pair that the card named.
+        qp: u32,
+        /// The address in its queues that the card named.
+        wqe: u32,
+    },
+    /// More completions came than the queue holds, or the card could not write one. Requests come
+    /// back as cancelled once their queue pairs are dropped.
+    #[error("the completion queue has overrun")]
+    Overrun,
+    /// The card has failed, and every request has been handed back.
+    #[error("the card has failed and must be opened again")]
+    DeviceFailed,
+}
