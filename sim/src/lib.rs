@@ -1,1 +1,37 @@
 //! Simulated Mellanox InfiniHost InfiniBand cards.
+//!
+//! A card is modelled at its PCI boundary: configuration space, BARs, DMA through an IOMMU and
+//! interrupts on one side, real InfiniBand packets on the other. It has two jobs: to accept
+//! whatever Linux's driver does, and to report as a [`Violation`] whatever silicon would punish.
+//!
+//! ```
+//! use mthca_sim::{Fabric, Model, Rule};
+//!
+//! let fabric = Fabric::builder().card(Model::Sinai).stepped().build()?;
+//! let function = fabric.card(0).unwrap().attach()?;
+//!
+//! let mut device_id = [0; 2];
+//! function.config_read(2, &mut device_id);
+//! assert_eq!(u16::from_le_bytes(device_id), 0x6274);
+//!
+//! // The command register takes whole dwords only.
+//! function.bar_write(0, 0x80680, &[0]);
+//! assert_eq!(fabric.violations()[0].rule(), Rule::AccessWidth);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Modelled: the mem-free cards, with reliable connections, QP0, QP1 and MSI-X. Asking for anything
+//! else that the cards advertise is reported as [`Rule::NotModelled`].
+
+#[macro_use]
+mod violation;
+
+mod chip;
+mod dma;
+mod fabric;
+mod model;
+mod packet;
+
+pub use fabric::{Busy, Card, Fabric, FabricBuilder, Function, RegionError, Usage};
+pub use model::{Model, UnknownModel};
+pub use violation::{Rule, Violation};

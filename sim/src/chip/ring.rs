@@ -1,0 +1,64 @@
+//! What completion and event queues share: a ring of 32-byte entries that the card fills.
+
+use mthca_abi::card::OWNED_BY_CARD;
+use mthca_abi::card::cq::RingSize;
+
+use super::limits::LOG_MAX_RING_ENTRIES;
+use super::memory::{Access, Fault, Memory};
+use super::tables::require_usable_pd;
+use crate::violation::Checked;
+
+const ENTRY_SIZE: usize = 32;
+
+pub(super) struct Ring {
+    start: u64,
+    entries: u32,
+    key: u32,
+    access: Access,
+    /// Free-running, as is the consumer's index.
+    pub producer: u32,
+}
+
+impl Ring {
+    pub fn new(memory: &Memory, start: u64, size: RingSize, key: u32, pd: u32) -> Checked<Self> {
+        let log_entries = size.log_entries();
+        require!(log_entries <= LOG_MAX_RING_ENTRIES, BadParameter, "2^{log_entries} entries");
+        require!(start.is_multiple_of(ENTRY_SIZE as u64), BadParameter, "a ring at {start:#x}");
+        require_usable_pd(pd)?;
+        let access = Access::LocalWrite(pd);
+        memory
+            .check(access, key, start, (ENTRY_SIZE as u64) << log_entries)
+            .map_err(Fault::on_ring)?;
+        Ok(Self { start, entries: 1 << log_entries, key, access, producer: 0 })
+    }
+
+    /// How many entries software has yet to read, if it has read up to `consumer`.
+    pub fn unread(&self, consumer: u32) -> Checked<u32> {
+        let unread = self.producer.wrapping_sub(consumer);
+        require!(
+            unread < self.entries,
+            ConsumerIndex,
+            "consumer index {consumer}, with producer index {} and {} entries",
+            self.producer,
+            self.entries
+        );
+        Ok(unread)
+    }
+
+    /// One entry always stays empty.
+    pub fn is_full(&self, consumer: u32) -> Checked<bool> {
+        Ok(self.unread(consumer)? == self.entries - 1)
+    }
+
+    pub fn push(&mut self, memory: &Memory, entry: &[u8; ENTRY_SIZE]) -> Checked {
+        let slot = self.producer % self.entries;
+        let at = self.start + u64::from(slot) * ENTRY_SIZE as u64;
+        let mut tail = [0; 8];
+        let tail_at = at + (ENTRY_SIZE - tail.len()) as u64;
+        memory.read(self.access, self.key, tail_at, &mut tail).map_err(Fault::on_ring)?;
+        require!(tail[7] & OWNED_BY_CARD != 0, EntryNotReturned, "entry {slot}");
+        memory.write(self.access, self.key, at, entry).map_err(Fault::on_ring)?;
+        self.producer = self.producer.wrapping_add(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Host memory as a card reaches it: by bus address, through an IOMMU.
+
+#![allow(unsafe_code, reason = "the card reads and writes memory that the driver owns")]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+use memmap2::MmapRaw;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::violation::Checked;
+
+/// Bytes that the host may be using at the same time, so that no reference to them is ever made.
+pub(crate) struct HostMemory {
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Option<Arc<MmapRaw>>,
+}
+
+// SAFETY: both constructors establish that the memory is valid from any thread.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above, and the methods expect concurrent access.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    /// # Safety
+    ///
+    /// `len` bytes at `start` must stay readable and writable, from any thread, while this lives.
+    pub unsafe fn borrowed(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, _mapping: None }
+    }
+
+    /// Part of a writable mapping, or `None` if the mapping is too short.
+    pub fn within(mapping: Arc<MmapRaw>, offset: usize, len: usize) -> Option<Self> {
+        let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(offset))?;
+        let fits = offset.checked_add(len)? <= mapping.len();
+        fits.then_some(Self { start, len, _mapping: Some(mapping) })
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset);
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    /// An aligned 8 bytes, which is a link or a record, is read whole with acquire ordering.
+    pub fn read(&self, offset: usize, out: &mut [u8]) {
+        let source = self.at(offset, out.len());
+        if out.len() == 8 && source.cast::<u64>().is_aligned() {
+            // SAFETY: the address is in bounds and aligned.
+            let word = unsafe { AtomicU64::from_ptr(source.cast()) }.load(Ordering::Acquire);
+            out.copy_from_slice(&word.to_ne_bytes());
+        } else {
+            // SAFETY: the source is in bounds, and `out` is exclusive, so the two are disjoint.
+            unsafe { ptr::copy_nonoverlapping(source, out.as_mut_ptr(), out.len()) };
+        }
+    }
+
+    /// The last dword, or byte if that is unaligned, goes last and with release ordering: that is
+    /// where pollers look.
+    pub fn write(&self, offset: usize, data: &[u8]) {
+        let target = self.at(offset, data.len());
+        let ends_on_dword = target.wrapping_add(data.len()).cast::<u32>().is_aligned();
+        let tail_len = if ends_on_dword && data.len() >= 4 { 4 } else { 1 };
+        let (body, tail) = data.split_at(data.len().saturating_sub(tail_len));
+        // SAFETY: the target is in bounds, and nobody may hold a slice of memory being written.
+        unsafe { ptr::copy_nonoverlapping(body.as_ptr(), target, body.len()) };
+        let last = target.wrapping_add(body.len());
+        match *tail {
+            // SAFETY: these four bytes are in bounds and aligned.
+            [a, b, c, d] => unsafe { AtomicU32::from_ptr(last.cast()) }
+                .store(u32::from_ne_bytes([a, b, c, d]), Ordering::Release),
+            // SAFETY: this byte is in bounds.
+            [byte] => unsafe { AtomicU8::from_ptr(last) }.store(byte, Ordering::Release),
+            _ => {}
+        }
+    }
+}
+
+struct Mapping {
+    memory: HostMemory,
+    writable: bool,
+}
+
+/// The mappings of one card, and whether it may use them.
+#[derive(Default)]
+pub(crate) struct Iommu {
+    mappings: BTreeMap<u64, Mapping>,
+    pub bus_master: bool,
+}
+
+impl Iommu {
+    /// The caller has made sure that the range is free.
+    pub fn map(&mut self, address: u64, memory: HostMemory, writable: bool) {
+        self.mappings.insert(address, Mapping { memory, writable });
+    }
+
+    /// Removes the mappings that touch `range`.
+    pub fn unmap(&mut self, range: Range<u64>) {
+        for mapping in self.overlapping(range).collect::<Vec<_>>() {
+            self.mappings.remove(&mapping.start);
+        }
+    }
+
+    /// The extents of the mappings that touch `range`, from the highest down.
+    pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.mappings
+            .range(..range.end)
+            .rev()
+            .map(|(&start, mapping)| start..start.saturating_add(mapping.memory.len as u64))
+            .take_while(move |extent| extent.end > range.start)
+    }
+
+    /// Calls `visit` with each mapping's memory, the offset in it, and its share of `0..len`.
+    fn walk(
+        &self,
+        address: u64,
+        len: usize,
+        writing: bool,
+        mut visit: impl FnMut(&HostMemory, usize, Range<usize>),
+    ) -> Checked {
+        require!(self.bus_master, BusMasterOff, "DMA at {address:#x}");
+        let mut done = 0;
+        while done < len {
+            let at = address.wrapping_add(done as u64);
+            let found = self.mappings.range(..=at).next_back();
+            let Some((start, mapping)) = found.filter(|(s, m)| at - **s < m.memory.len as u64)
+            else {
+                return Err(breach!(DmaFault, "bus address {at:#x} is not mapped"));
+            };
+            require!(mapping.writable || !writing, DmaFault, "bus address {at:#x} is read-only");
+            let offset = (at - start) as usize;
+            let share = (len - done).min(mapping.memory.len - offset);
+            visit(&mapping.memory, offset, done..done + share);
+            done += share;
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, address: u64, out: &mut [u8]) -> Checked {
+        self.walk(address, out.len(), false, |memory, at, part| memory.read(at, &mut out[part]))
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) -> Checked {
+        self.walk(address, data.len(), true, |memory, at, part| memory.write(at, &data[part]))
+    }
+
+    pub fn load<T: FromBytes + IntoBytes>(&self, address: u64) -> Checked<T> {
+        let mut value = T::new_zeroed();
+        self.read(address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+}
+
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}

@@ -1,0 +1,60 @@
+//! Packet captures: pcap files of ERF records, which is how Wireshark reads InfiniBand.
+
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::Path;
+use std::time::Duration;
+
+use pcap_file::DataLink;
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
+
+const ERF_HEADER_SIZE: usize = 16;
+const ERF_INFINIBAND: u8 = 21;
+const ERF_VARYING_LENGTH: u8 = 1 << 2;
+
+pub(super) struct Capture {
+    writer: PcapWriter<BufWriter<File>>,
+    /// The first failure, after which nothing more is written.
+    failure: Option<String>,
+}
+
+impl Capture {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let file = File::create(path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
+        })?;
+        let header = PcapHeader { datalink: DataLink::ERF, ..PcapHeader::default() };
+        let writer = PcapWriter::with_header(BufWriter::new(file), header);
+        Ok(Self { writer: writer.map_err(io::Error::other)?, failure: None })
+    }
+
+    /// The sending card's index becomes the record's capture interface.
+    pub fn record(&mut self, time: Duration, sender: usize, packet: &[u8]) {
+        if self.failure.is_none() {
+            self.failure = self.write(time, sender, packet).err().map(|error| error.to_string());
+        }
+    }
+
+    fn write(&mut self, time: Duration, sender: usize, packet: &[u8]) -> io::Result<()> {
+        let fixed_point_time = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
+        let len = ERF_HEADER_SIZE + packet.len();
+        let record = [
+            &fixed_point_time.to_le_bytes()[..],
+            &[ERF_INFINIBAND, ERF_VARYING_LENGTH | (sender % 4) as u8],
+            &(len as u16).to_be_bytes(),
+            &[0; 2], // Records lost.
+            &(packet.len() as u16).to_be_bytes(),
+            packet,
+        ];
+        let record =
+            PcapPacket::new(time, len as u32, record.concat()).map_err(io::Error::other)?;
+        self.writer.write_packet(&record).map(drop).map_err(io::Error::other)
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        match &self.failure {
+            Some(failure) => Err(io::Error::other(failure.clone())),
+            None => self.writer.flush().map_err(io::Error::other),
+        }
+    }
+}

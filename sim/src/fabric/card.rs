@@ -1,0 +1,170 @@
+//! A card as a test sees it: from its own side, and with faults to inject.
+
+use mthca_abi::card::PAGE_SIZE;
+use mthca_abi::card::command::{Opcode, Status};
+use mthca_abi::card::cq::CqContext;
+use mthca_abi::card::qp::QpContext;
+
+use super::world::Slot;
+use super::{Fabric, Function};
+use crate::Model;
+use crate::chip::CommandFault;
+use crate::chip::memory::{Access, Fault};
+
+/// The card has an owner already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the simulated card is in use")]
+pub struct Busy;
+
+/// Why a region could not be reached.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct RegionError(String);
+
+impl From<Fault> for RegionError {
+    fn from(fault: Fault) -> Self {
+        Self(fault.to_string())
+    }
+}
+
+/// What a card and its IOMMU hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Mappings in the IOMMU.
+    pub dma_mappings: usize,
+    /// Their total size.
+    pub pinned_bytes: u64,
+    /// Mapped context memory, without the firmware's own and the auxiliary pages.
+    pub icm_bytes: u64,
+    /// Queue pairs that are not in the reset state.
+    pub qps: usize,
+    /// Completion queues.
+    pub cqs: usize,
+    /// Event queues.
+    pub eqs: usize,
+    /// Memory regions.
+    pub mpts: usize,
+    /// True from RUN_FW to UNMAP_FA.
+    pub firmware_loaded: bool,
+}
+
+/// One card of a [`Fabric`]. A driver needs only [`attach`](Self::attach); the rest is for tests.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub(super) fabric: Fabric,
+    pub(super) index: usize,
+}
+
+impl Card {
+    pub(super) fn new(fabric: Fabric, index: usize) -> Self {
+        Self { fabric, index }
+    }
+
+    pub(super) fn look<T>(&self, at: impl FnOnce(&Slot) -> T) -> T {
+        at(&self.fabric.runner.lock().slots[self.index])
+    }
+
+    pub(crate) fn operate<T>(&self, action: impl FnOnce(&mut Slot) -> T) -> T {
+        self.fabric.runner.operate(|world| action(&mut world.slots[self.index]))
+    }
+
+    /// Becomes the card's only owner, until [`release`](Self::release).
+    pub(crate) fn claim(&self) -> Result<(), Busy> {
+        let taken = self.operate(|slot| std::mem::replace(&mut slot.attached, true));
+        if taken { Err(Busy) } else { Ok(()) }
+    }
+
+    /// Ends DMA and interrupts, and lets another owner come.
+    pub(crate) fn release(&self) {
+        let hook = self.operate(|slot| {
+            slot.chip.disconnect();
+            slot.vectors.clear();
+            slot.plain_doorbells = None;
+            slot.attached = false;
+            slot.hook.take()
+        });
+        // What the hook holds may use the fabric when it is dropped.
+        drop(hook);
+    }
+
+    /// Which kind of card it is.
+    pub fn model(&self) -> Model {
+        self.look(|slot| slot.chip.model)
+    }
+
+    /// Opens the card, as one opens a vfio device. It stays as its last owner left it.
+    pub fn attach(&self) -> Result<Function, Busy> {
+        self.claim().map(|()| Function::open(self.clone()))
+    }
+
+    /// What the card holds now.
+    pub fn usage(&self) -> Usage {
+        self.look(|slot| slot.chip.usage())
+    }
+
+    /// The context of a queue pair that is not in the reset state.
+    pub fn qp_context(&self, qpn: u32) -> Option<QpContext> {
+        self.look(|slot| slot.chip.qp_context(qpn))
+    }
+
+    /// The context of a completion queue, with its current producer index.
+    pub fn cq_context(&self, cqn: u32) -> Option<CqContext> {
+        self.look(|slot| slot.chip.cq_context(cqn))
+    }
+
+    /// Reads configuration space as the card holds it, which a [`Function`] partly hides.
+    pub fn read_config(&self, offset: u16, out: &mut [u8]) {
+        self.look(|slot| slot.chip.config.read(offset, out));
+    }
+
+    /// Reads through a region's MPT and MTT entries, whatever its rights. `key` is as in a WQE.
+    pub fn read_region(&self, key: u32, address: u64, out: &mut [u8]) -> Result<(), RegionError> {
+        Ok(self.look(|slot| slot.chip.core.memory.read(Access::Inspection, key, address, out))?)
+    }
+
+    /// Writes likewise, the last dword last, so that a test or a benchmark can play the card.
+    ///
+    /// # Safety
+    ///
+    /// The driver must be prepared for the card to write those bytes: nobody holds a slice of them.
+    #[allow(unsafe_code, reason = "the contract is the caller's")]
+    pub unsafe fn write_region(
+        &self,
+        key: u32,
+        address: u64,
+        data: &[u8],
+    ) -> Result<(), RegionError> {
+        Ok(self.look(|slot| slot.chip.core.memory.write(Access::Inspection, key, address, data))?)
+    }
+
+    /// A doorbell record, if its page is mapped.
+    pub fn doorbell_record(&self, uar: u32, index: u32) -> Option<[u8; 8]> {
+        self.look(|slot| slot.chip.doorbell_record(uar, index))
+    }
+
+    /// What was last stored at `offset` in a UAR page, if the fabric has plain doorbells.
+    pub fn plain_doorbell(&self, uar: u32, offset: usize) -> Option<[u8; 8]> {
+        let offset = (uar as usize * PAGE_SIZE).checked_add(offset)?;
+        let mut bytes = [0; 8];
+        let inside = offset <= crate::chip::limits::DOORBELLS_SIZE - bytes.len();
+        self.look(|slot| {
+            slot.plain_doorbells.as_ref().filter(|_| inside)?.read(offset, &mut bytes);
+            Some(bytes)
+        })
+    }
+
+    /// Makes the next command with this opcode do nothing and end with `status`.
+    pub fn fail_command(&self, opcode: Opcode, status: Status) {
+        self.operate(|slot| slot.chip.command_faults.push((opcode, CommandFault::Fail(status))));
+    }
+
+    /// Makes the next command with this opcode hold the command register until a reset.
+    pub fn stall_command(&self, opcode: Opcode) {
+        self.operate(|slot| slot.chip.command_faults.push((opcode, CommandFault::Stall)));
+    }
+
+    /// Fills the catastrophic-error buffer. Until a reset, links are down and no command ends.
+    pub fn raise_fatal_error(&self) {
+        self.operate(|slot| slot.chip.raise_fatal_error());
+    }
+}

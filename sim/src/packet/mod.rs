@@ -1,0 +1,230 @@
+//! InfiniBand packets as bytes: parsing, building and both CRCs.
+
+#[cfg(test)]
+mod tests;
+
+use crc::{Algorithm, Crc, Table};
+use mthca_abi::wire::header::{
+    Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Grh, INVARIANT_CRC_SIZE, Lrh, NextHeader, Operation,
+    Reth, Transport, VARIANT_CRC_SIZE,
+};
+use zerocopy::big_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const CRCS_SIZE: usize = INVARIANT_CRC_SIZE + VARIANT_CRC_SIZE;
+
+static VARIANT_CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
+    width: 16,
+    poly: 0x100b,
+    init: 0xffff,
+    refin: true,
+    refout: true,
+    xorout: 0xffff,
+    check: 0x0a3d,
+    residue: 0,
+});
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Headers {
+    pub lrh: Lrh,
+    pub grh: Option<Grh>,
+    pub bth: Bth,
+    pub deth: Option<Deth>,
+    pub reth: Option<Reth>,
+    pub atomic: Option<AtomicEth>,
+    pub aeth: Option<Aeth>,
+    pub atomic_ack: Option<AtomicAckEth>,
+    pub immediate: Option<U32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Packet<'a> {
+    pub headers: Headers,
+    pub payload: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Malformed {
+    Length,
+    NotTransport,
+    InvariantCrc,
+    VariantCrc,
+}
+
+fn take<T: FromBytes>(rest: &mut &[u8]) -> Result<T, Malformed> {
+    let (header, tail) = T::read_from_prefix(rest).map_err(|_| Malformed::Length)?;
+    *rest = tail;
+    Ok(header)
+}
+
+fn take_if<T: FromBytes>(present: bool, rest: &mut &[u8]) -> Result<Option<T>, Malformed> {
+    present.then(|| take(rest)).transpose()
+}
+
+fn bytes_of<T: IntoBytes + Immutable>(header: &Option<T>) -> &[u8] {
+    header.as_ref().map_or(&[], T::as_bytes)
+}
+
+impl<'a> Packet<'a> {
+    /// Parses a whole packet and checks its CRCs.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let (body, crcs) = bytes.split_last_chunk::<CRCS_SIZE>().ok_or(Malformed::Length)?;
+        let (invariant, variant) = crcs.split_at(INVARIANT_CRC_SIZE);
+        if variant != variant_crc(&bytes[..bytes.len() - VARIANT_CRC_SIZE]) {
+            return Err(Malformed::VariantCrc);
+        }
+        let packet = Self::parse_body(body)?;
+        if invariant != packet.headers.invariant_crc(body) {
+            return Err(Malformed::InvariantCrc);
+        }
+        Ok(packet)
+    }
+
+    /// Parses what comes before the CRCs.
+    pub fn parse_body(body: &'a [u8]) -> Result<Self, Malformed> {
+        use Operation as Op;
+        let rest = &mut &*body;
+        let lrh: Lrh = take(rest)?;
+        if usize::from(lrh.source.dwords()) * 4 != body.len() + INVARIANT_CRC_SIZE {
+            return Err(Malformed::Length);
+        }
+        let grh: Option<Grh> = match lrh.route.next_header() {
+            NextHeader::Bth => None,
+            NextHeader::Grh => Some(take(rest)?),
+            _ => return Err(Malformed::NotTransport),
+        };
+        let after_grh = rest.len() + INVARIANT_CRC_SIZE;
+        if grh.is_some_and(|grh| usize::from(grh.payload_length.get()) != after_grh) {
+            return Err(Malformed::Length);
+        }
+        let bth: Bth = take(rest)?;
+        let opcode = bth.operation.opcode();
+        let operation = opcode.operation();
+        let names_memory = matches!(
+            operation,
+            Op::WriteFirst | Op::WriteOnly | Op::WriteOnlyWithImmediate | Op::ReadRequest
+        );
+        let headers = Headers {
+            lrh,
+            grh,
+            bth,
+            deth: take_if(opcode.transport() == Transport::Ud, rest)?,
+            reth: take_if(names_memory, rest)?,
+            atomic: take_if(matches!(operation, Op::CompareSwap | Op::FetchAdd), rest)?,
+            aeth: take_if(operation.is_response() && operation != Op::ReadResponseMiddle, rest)?,
+            atomic_ack: take_if(operation == Op::AtomicAcknowledge, rest)?,
+            immediate: take_if(operation.has_immediate(), rest)?,
+        };
+        let len = rest.len().checked_sub(bth.operation.pad().into()).ok_or(Malformed::Length)?;
+        Ok(Self { headers, payload: &rest[..len] })
+    }
+
+    /// Appends the packet to `out`, working out its lengths, padding and CRCs.
+    pub fn emit(&self, out: &mut Vec<u8>) {
+        let mut headers = self.headers;
+        let pad = self.payload.len().wrapping_neg() % 4;
+        let tail = [
+            bytes_of(&self.headers.deth),
+            bytes_of(&self.headers.reth),
+            bytes_of(&self.headers.atomic),
+            bytes_of(&self.headers.aeth),
+            bytes_of(&self.headers.atomic_ack),
+            bytes_of(&self.headers.immediate),
+            self.payload,
+            &[0; 3][..pad],
+        ];
+        let after_grh = size_of::<Bth>()
+            + tail.iter().map(|part| part.len()).sum::<usize>()
+            + INVARIANT_CRC_SIZE;
+        let len = size_of::<Lrh>() + bytes_of(&headers.grh).len() + after_grh;
+
+        headers.bth.operation.set_pad(pad as u8);
+        headers.lrh.source.set_dwords((len / 4) as u16);
+        headers.lrh.route.set_next_header(NextHeader::Bth);
+        if let Some(grh) = &mut headers.grh {
+            headers.lrh.route.set_next_header(NextHeader::Grh);
+            grh.payload_length.set(after_grh as u16);
+        }
+
+        let start = out.len();
+        let head = [headers.lrh.as_bytes(), bytes_of(&headers.grh), headers.bth.as_bytes()];
+        for part in head.into_iter().chain(tail) {
+            out.extend_from_slice(part);
+        }
+        out.extend(headers.invariant_crc(&out[start..]));
+        out.extend(variant_crc(&out[start..]));
+    }
+}
+
+impl Headers {
+    pub fn operation(&self) -> Operation {
+        self.bth.operation.opcode().operation()
+    }
+
+    /// The CRC of `body`, which starts with these headers, with ones in place of the fields that
+    /// a switch or a router may change.
+    fn invariant_crc(&self, body: &[u8]) -> [u8; INVARIANT_CRC_SIZE] {
+        const LRH: usize = size_of::<Lrh>();
+        let mut head = [0; LRH + size_of::<Grh>() + size_of::<Bth>()];
+        let bth = LRH + bytes_of(&self.grh).len();
+        let head = &mut head[..bth + size_of::<Bth>()];
+        head.copy_from_slice(&body[..head.len()]);
+        if self.grh.is_some() {
+            head[..LRH].fill(0xff);
+            // Traffic class, flow label and hop limit.
+            head[LRH] |= 0x0f;
+            head[LRH + 1..LRH + 4].fill(0xff);
+            head[LRH + 7] = 0xff;
+        } else {
+            // The virtual lane.
+            head[0] |= 0xf0;
+        }
+        head[bth + 4] = 0xff;
+
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(head);
+        crc.update(&body[head.len()..]);
+        crc.finalize().to_le_bytes()
+    }
+}
+
+fn variant_crc(bytes: &[u8]) -> [u8; VARIANT_CRC_SIZE] {
+    VARIANT_CRC.checksum(bytes).to_le_bytes()
+}
+
+/// Bytes in a packet's payload at most, given the code in a context or in PortInfo.
+pub(crate) const fn mtu_bytes(code: u8) -> usize {
+    128 << code
+}
+
+/// The way by which a packet leaves or reaches a card. Ports are numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub port: u8,
+    /// It is addressed to the sending port, and never reaches the cable.
+    pub loopback: bool,
+}
+
+/// The packets that a card sent in one turn, in one reused buffer.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    bytes: Vec<u8>,
+    packets: Vec<(Route, std::ops::Range<usize>)>,
+}
+
+impl Outbox {
+    pub fn push(&mut self, route: Route, packet: &Packet) {
+        let start = self.bytes.len();
+        packet.emit(&mut self.bytes);
+        self.packets.push((route, start..self.bytes.len()));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Route, &[u8])> {
+        self.packets.iter().map(|(route, range)| (*route, &self.bytes[range.clone()]))
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.packets.clear();
+    }
+}
