@@ -83,14 +83,17 @@ impl Rig {
         let slots = producer.slots();
         let (wqes, record) = (card.wqes.clone(), card.record.clone());
         let ring = match is_send {
-            true => Ring::Send(SendRing::new(producer, wqes, 0, record, card.doorbells.clone(), QP)),
+            true => {
+                Ring::Send(SendRing::new(producer, wqes, 0, record, card.doorbells.clone(), QP))
+            }
             false => Ring::Receive(ReceiveRing::new(producer, wqes, 1, record)),
         };
         let (id, inbox) = (QueueId::new(QP, is_send), Arc::new(Inbox::new(Arc::default())));
         inbox.attach(Queue { id, base: 0, log_stride: MIN_STRIDE.ilog2(), slots: consumer });
         let entries = OwnedRing::new(card.cqes.clone());
         let completions = CompletionRing::new(entries, card.consumer_record.clone(), inbox.clone());
-        let mut poller = Poller { ring: completions, ended: Vec::new(), errors: 0, wrong_lengths: 0 };
+        let mut poller =
+            Poller { ring: completions, ended: Vec::new(), errors: 0, wrong_lengths: 0 };
         // It reads its inbox now, so that the models start on its fast path.
         poller.poll();
         Self { poster: Poster { ring, posted: 0 }, poller, card, id, inbox, slots }

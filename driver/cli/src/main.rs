@@ -1,3 +1,61 @@
-//! The mthca command.
+//! The `mthca` command. It uses the library's public API only.
 
-fn main() {}
+mod cards;
+mod info;
+mod pingpong;
+
+use std::error::Error;
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Drives Mellanox InfiniHost InfiniBand cards from userspace, or simulated ones.
+#[derive(Parser)]
+#[command(name = "mthca", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Open a card and show its identity, limits and ports
+    Info(info::Args),
+    /// Bounce messages over a reliable connection, check every byte and show the latency
+    Pingpong(pingpong::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    log_to_stderr();
+    let outcome = match &cli.command {
+        Command::Info(args) => info::run(args),
+        Command::Pingpong(args) => pingpong::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading has seen enough.
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("mthca: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn log_to_stderr() {
+    let filter: Option<Targets> = std::env::var("RUST_LOG").ok().and_then(|text| text.parse().ok());
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr))
+        .with(filter.unwrap_or_else(|| Targets::new().with_default(LevelFilter::WARN)))
+        .init();
+}

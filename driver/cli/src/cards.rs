@@ -1,0 +1,119 @@
+//! The `--device` flag, and opening what it names.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use mthca::sim::{self, Fabric};
+use mthca::{Device, OpenOptions};
+
+use crate::Result;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// A PCI address such as 03:00.0, or sim[:MODEL] for two cabled, simulated cards. Give it twice
+    /// for two cards
+    #[arg(long = "device", value_name = "DEV", default_value = "sim")]
+    targets: Vec<Target>,
+}
+
+#[derive(Clone)]
+enum Target {
+    Pci(String),
+    Simulated(sim::Model),
+}
+
+/// One open card or two.
+pub struct Cards {
+    pub devices: Vec<Device>,
+    /// What each was opened as.
+    pub names: Vec<String>,
+    fabric: Option<Fabric>,
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        match text.strip_prefix("sim:") {
+            Some(model) => model.parse().map(Self::Simulated).map_err(|error| format!("{error}")),
+            None if text == "sim" => Ok(Self::Simulated(sim::Model::Sinai)),
+            None => Ok(Self::Pci(text.to_owned())),
+        }
+    }
+}
+
+impl Selection {
+    pub fn is_one_real_card(&self) -> bool {
+        matches!(self.targets[..], [Target::Pci(_)])
+    }
+
+    pub fn open(&self, options: &OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
+        match (&self.targets[..], pcap) {
+            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap),
+            (&[Target::Simulated(a), Target::Simulated(b)], _) => {
+                Cards::simulate([a, b], options, pcap)
+            }
+            ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
+            (_, Some(_)) => {
+                Err("--pcap needs simulated cards: a real card shows no packets".into())
+            }
+            ([Target::Pci(a)], None) => Cards::real(&[a], options),
+            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options),
+            _ => Err("a real card cannot be cabled to a simulated one".into()),
+        }
+    }
+}
+
+impl Cards {
+    fn real(addresses: &[&String], options: &OpenOptions) -> Result<Self> {
+        let open = |address: &&String| {
+            options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
+        };
+        let devices = addresses.iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { devices, names: addresses.iter().copied().cloned().collect(), fabric: None })
+    }
+
+    fn simulate(
+        models: [sim::Model; 2],
+        options: &OpenOptions,
+        pcap: Option<&Path>,
+    ) -> Result<Self> {
+        let builder = Fabric::builder().card(models[0]).card(models[1]);
+        let fabric = match pcap {
+            Some(path) => builder
+                .pcap(path)
+                .build()
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
+            None => builder.build()?,
+        };
+        let cards = (0..).map_while(|index| fabric.card(index));
+        let devices =
+            cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;
+        let names = models.iter().map(|model| format!("sim:{model}")).collect();
+        Ok(Self { devices, names, fabric: Some(fabric) })
+    }
+
+    pub fn are_simulated(&self) -> bool {
+        self.fabric.is_some()
+    }
+
+    /// The first line of a report.
+    pub fn heading(&self) -> String {
+        let names = self.names.join(" and ");
+        match self.fabric {
+            Some(_) => format!("Simulated cards, not hardware: {names}"),
+            None => format!("Through vfio-pci: {names}"),
+        }
+    }
+
+    /// Closes the cards. For simulated ones, it is an error if the driver broke a rule.
+    pub fn close(self) -> Result<()> {
+        drop(self.devices);
+        let Some(fabric) = self.fabric else { return Ok(()) };
+        fabric.flush_capture().map_err(|error| format!("cannot write the capture: {error}"))?;
+        match fabric.violations().first() {
+            Some(violation) => Err(format!("the simulator saw a violation: {violation}").into()),
+            None => Ok(()),
+        }
+    }
+}

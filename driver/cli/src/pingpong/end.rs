@@ -1,0 +1,188 @@
+//! One end of a pingpong, and the bytes that it sends and expects.
+
+use std::time::{Duration, Instant};
+
+use mthca::{
+    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, ConnectOptions, Device,
+    Endpoint, GlobalRoute, Inline, Mtu, QueuePair, Rc, ReceiveQueue, Request, SendQueue,
+};
+
+use crate::Result;
+
+/// Of each queue. The next message can come while the last is being checked.
+const DEPTH: u32 = 2;
+/// A wait that is longer than this sleeps instead.
+const SPIN_TIME: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub size: usize,
+    pub mtu: Mtu,
+    pub ib_port: u8,
+    pub timeout: Duration,
+}
+
+pub struct Unconnected {
+    qp: QueuePair<Rc>,
+    cq: CompletionQueue,
+    pool: BufferPool,
+    role: Role,
+    settings: Settings,
+}
+
+pub struct End {
+    tx: SendQueue<Rc>,
+    rx: ReceiveQueue,
+    cq: CompletionQueue,
+    pool: BufferPool,
+    sending: u32,
+    /// A message that came while we waited for something else.
+    arrived: Option<Completion>,
+    role: Role,
+    settings: Settings,
+}
+
+impl Unconnected {
+    pub fn new(device: &Device, role: Role, settings: Settings) -> Result<Self> {
+        let (port, pd) = (device.port(settings.ib_port)?, device.protection_domain()?);
+        let mut pool = pd.buffer_pool(2 * DEPTH as usize, settings.size)?;
+        let cq = device.completion_queue(2 * DEPTH)?;
+        let mut qp = pd.rc_queue_pair(&port, &cq).send_depth(DEPTH).receive_depth(DEPTH).build()?;
+        for _ in 0..DEPTH {
+            qp.receive_queue().post(pool.take()?, 0)?;
+        }
+        port.wait_active(settings.timeout)?;
+        Ok(Self { qp, cq, pool, role, settings })
+    }
+
+    /// Without a GID, which would ask the peer for a global route.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        Ok(Endpoint { gid: 0.into(), ..self.qp.endpoint()? })
+    }
+
+    pub fn connect(self, peer: Endpoint) -> Result<End> {
+        let Self { qp, cq, pool, role, settings } = self;
+        let mut options = ConnectOptions::new().mtu(settings.mtu);
+        if !peer.gid.is_unspecified() {
+            options = options.global_route(GlobalRoute { hop_limit: 1, ..GlobalRoute::default() });
+        }
+        let (tx, rx) = qp.connect_with(peer, &options)?;
+        Ok(End { tx, rx, cq, pool, sending: 0, arrived: None, role, settings })
+    }
+}
+
+impl End {
+    /// This end's message of `round`.
+    pub fn prepare(&mut self, round: u64) -> Result<Buffer> {
+        self.wait_while(|end| end.sending == DEPTH)?;
+        let mut message = self.pool.take()?;
+        for (chunk, word) in message.chunks_mut(8).zip(pattern(self.role, round)) {
+            chunk.copy_from_slice(&word[..chunk.len()]);
+        }
+        Ok(message)
+    }
+
+    /// The round goes along as immediate data, which tells the peer that it can check the bytes.
+    pub fn send(&mut self, message: Buffer, round: u64) -> Result<()> {
+        if message.len() <= self.tx.capacity().inline_len as usize {
+            let request = Request::send(Inline(&message), round).immediate(round as u32);
+            self.tx.post(request).map_err(|refused| refused.error)?;
+        } else {
+            self.tx.post(Request::send(message, round).immediate(round as u32))?;
+        }
+        self.sending += 1;
+        Ok(())
+    }
+
+    pub fn receive(&mut self) -> Result<Completion> {
+        self.wait_while(|end| end.arrived.is_none())?;
+        Ok(self.arrived.take().ok_or("no message came")?)
+    }
+
+    /// Checks the peer's message of `round` and posts its buffer again. Returns the bytes whose
+    /// values were checked, which for the stock tool's messages is none.
+    pub fn check(&mut self, message: Completion, round: u64) -> Result<u64> {
+        let (immediate, size) = (message.immediate, self.settings.size);
+        let buffer = message.into_buffer().ok_or("a receive came back without its buffer")?;
+        if buffer.len() != size {
+            return Err(format!("message {round} has {} bytes, not {size}", buffer.len()).into());
+        }
+        if immediate.is_some() {
+            let peer = if self.role == Role::Client { Role::Server } else { Role::Client };
+            if let Some(offset) = first_difference(&buffer, peer, round) {
+                return Err(format!("message {round} is wrong at byte {offset}").into());
+            }
+        }
+        self.rx.post(buffer, 0)?;
+        Ok(if immediate.is_some() { size as u64 } else { 0 })
+    }
+
+    /// Waits until the peer has acknowledged everything.
+    pub fn finish(&mut self) -> Result<()> {
+        self.wait_while(|end| end.sending > 0)
+    }
+
+    fn wait_while(&mut self, waiting: impl Fn(&Self) -> bool) -> Result<()> {
+        while waiting(self) {
+            let done = self.next_completion()?;
+            done.result.map_err(|error| format!("a {:?} failed: {error}", done.kind))?;
+            if done.kind == CompletionKind::Send {
+                self.sending -= 1;
+            } else if self.arrived.replace(done).is_some() {
+                return Err("the peer sent twice without waiting for an answer".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn next_completion(&mut self) -> Result<Completion> {
+        let start = Instant::now();
+        while start.elapsed() < SPIN_TIME {
+            if let Some(done) = self.cq.poll()? {
+                return Ok(done);
+            }
+        }
+        let timeout = self.settings.timeout;
+        let silent = || format!("the peer sent nothing for {timeout:?}; is its --iters the same?");
+        Ok(self.cq.wait(timeout)?.ok_or_else(silent)?)
+    }
+}
+
+/// Words that differ with the sender, the round and the offset.
+fn pattern(sender: Role, round: u64) -> impl Iterator<Item = [u8; 8]> {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let first = (round << 1 | sender as u64).wrapping_add(1).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    (0..).map(move |index: u64| first.wrapping_add(index.wrapping_mul(ODD)).to_le_bytes())
+}
+
+fn first_difference(message: &[u8], sender: Role, round: u64) -> Option<usize> {
+    let (words, tail) = message.as_chunks::<8>();
+    let whole = words.iter().zip(pattern(sender, round)).take_while(|(a, b)| *a == b).count();
+    let rest = words.get(whole).map_or(tail, |word| word);
+    let expected = pattern(sender, round).nth(whole)?;
+    rest.iter().zip(expected).position(|(&a, b)| a != b).map(|byte| 8 * whole + byte)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_wrong_byte_round_or_sender_is_found() {
+        let message: Vec<u8> = pattern(Role::Client, 5).flatten().take(21).collect();
+        assert_eq!(first_difference(&message, Role::Client, 5), None);
+        assert_eq!(first_difference(&message[..1], Role::Client, 6), Some(0));
+        assert_eq!(first_difference(&message[..1], Role::Server, 5), Some(0));
+        for offset in 0..message.len() {
+            let mut damaged = message.clone();
+            damaged[offset] ^= 0x10;
+            assert_eq!(first_difference(&damaged, Role::Client, 5), Some(offset));
+        }
+    }
+}

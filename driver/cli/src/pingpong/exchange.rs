@@ -1,0 +1,163 @@
+//! Swapping addresses over TCP, in ibv_rc_pingpong's protocol.
+//!
+//! The client sends its address, the server connects and answers with its own, and the client
+//! connects and says `done`. An address is `LID:QPN:PSN:GID` in fixed-width hex, and a NUL.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use mthca::Endpoint;
+
+use super::end::Role;
+use crate::Result;
+
+const DEFAULT_PORT: u16 = 18515;
+const ADDRESS_LEN: usize = 52;
+const DONE: &[u8; 5] = b"done\0";
+const CONNECT_INTERVAL: Duration = Duration::from_millis(100);
+
+pub enum Rendezvous {
+    Server(TcpListener),
+    Client(Vec<SocketAddr>),
+}
+
+impl Rendezvous {
+    /// Binds or resolves at once, so that a mistake shows before the card is reset.
+    pub fn new(host: Option<&str>, port: Option<u16>) -> Result<Self> {
+        let port = port.unwrap_or(DEFAULT_PORT);
+        let any =
+            [(Ipv6Addr::UNSPECIFIED, port).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))];
+        Ok(match host {
+            Some(host) => (host, port)
+                .to_socket_addrs()
+                .map(|addresses| Self::Client(addresses.collect()))
+                .map_err(|error| format!("cannot resolve {host}: {error}"))?,
+            None => TcpListener::bind(&any[..])
+                .map(Self::Server)
+                .map_err(|error| format!("cannot listen on TCP port {port}: {error}"))?,
+        })
+    }
+
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Server(_) => Role::Server,
+            Self::Client(_) => Role::Client,
+        }
+    }
+
+    /// Gives `connect` the peer's address at the moment that the protocol calls for.
+    pub fn swap<T>(
+        self,
+        own: Endpoint,
+        timeout: Duration,
+        connect: impl FnOnce(Endpoint) -> Result<T>,
+    ) -> Result<(T, TcpStream)> {
+        let failed = |error: io::Error| format!("cannot swap addresses with the peer: {error}");
+        let role = self.role();
+        let mut socket = self.meet(timeout).map_err(failed)?;
+        socket.set_read_timeout(Some(timeout))?;
+        let mut peer = [0; ADDRESS_LEN];
+        if role == Role::Client {
+            socket.write_all(encode(own).as_bytes()).map_err(failed)?;
+        }
+        socket.read_exact(&mut peer).map_err(failed)?;
+        let connected = connect(decode(&peer).ok_or("the peer is not a pingpong")?)?;
+        match role {
+            Role::Client => socket.write_all(DONE),
+            Role::Server => socket
+                .write_all(encode(own).as_bytes())
+                .and_then(|()| socket.read_exact(&mut [0; DONE.len()])),
+        }
+        .map_err(failed)?;
+        Ok((connected, socket))
+    }
+
+    fn meet(self, timeout: Duration) -> io::Result<TcpStream> {
+        let addresses = match self {
+            Self::Server(listener) => {
+                eprintln!("Waiting for a client on TCP port {}", listener.local_addr()?.port());
+                return Ok(listener.accept()?.0);
+            }
+            Self::Client(addresses) => addresses,
+        };
+        // The server may still be opening its card.
+        let start = Instant::now();
+        loop {
+            let mut last_error = io::ErrorKind::AddrNotAvailable.into();
+            for address in &addresses {
+                match TcpStream::connect_timeout(address, timeout) {
+                    Ok(socket) => return Ok(socket),
+                    Err(error) => last_error = error,
+                }
+            }
+            if start.elapsed() >= timeout {
+                return Err(last_error);
+            }
+            thread::sleep(CONNECT_INTERVAL);
+        }
+    }
+}
+
+/// Closing the card takes the link down, which the peer's last acknowledgement may still need.
+pub fn wait_for_peer_to_finish(mut socket: TcpStream) {
+    // Any outcome will do. The stock tool hung up long ago.
+    let _ = socket.shutdown(Shutdown::Write).and_then(|()| socket.read(&mut [0]));
+}
+
+fn encode(Endpoint { lid, gid, queue_pair, psn }: Endpoint) -> String {
+    format!("{lid:04x}:{queue_pair:06x}:{psn:06x}:{:032x}\0", gid.to_bits())
+}
+
+fn decode(bytes: &[u8; ADDRESS_LEN]) -> Option<Endpoint> {
+    let mut fields = str::from_utf8(bytes).ok()?.strip_suffix('\0')?.splitn(4, ':');
+    Some(Endpoint {
+        lid: u16::from_str_radix(fields.next()?, 16).ok()?,
+        queue_pair: u32::from_str_radix(fields.next()?, 16).ok()?,
+        psn: u32::from_str_radix(fields.next()?, 16).ok()?,
+        gid: u128::from_str_radix(fields.next()?, 16).ok()?.into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(10);
+
+    fn endpoint(lid: u16) -> Endpoint {
+        Endpoint { lid, gid: "fe80::2:c902:0:1".parse().unwrap(), queue_pair: 0x405, psn: 0xabcdef }
+    }
+
+    fn on_loopback() -> (Rendezvous, SocketAddr) {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let address = listener.local_addr().unwrap();
+        (Rendezvous::Server(listener), address)
+    }
+
+    #[test]
+    fn an_address_has_the_stock_tools_form() {
+        let text = "0012:000405:abcdef:fe800000000000000002c90200000001\0";
+        assert_eq!(encode(endpoint(0x12)), text);
+        assert_eq!(decode(text.as_bytes().try_into().unwrap()), Some(endpoint(0x12)));
+    }
+
+    #[test]
+    fn each_end_learns_the_others_address() {
+        let (server, address) = on_loopback();
+        let server = thread::spawn(|| server.swap(endpoint(1), TIMEOUT, Ok).unwrap().0);
+        let client = Rendezvous::Client(vec![address]).swap(endpoint(2), TIMEOUT, Ok).unwrap().0;
+        assert_eq!((server.join().unwrap(), client), (endpoint(2), endpoint(1)));
+    }
+
+    #[test]
+    fn a_stranger_or_a_hang_up_is_an_error() {
+        for (sent, message) in [(&[b'x'; 52][..], "not a pingpong"), (b"0001:", "cannot swap")] {
+            let (server, address) = on_loopback();
+            TcpStream::connect(address).unwrap().write_all(sent).unwrap();
+            let error = server.swap(endpoint(1), TIMEOUT, Ok).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! `mthca pingpong`.
+
+mod end;
+mod exchange;
+mod report;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use mthca::{Device, Mtu, OpenOptions};
+
+use self::end::{Role, Settings, Unconnected};
+use self::exchange::Rendezvous;
+use self::report::Report;
+use crate::Result;
+use crate::cards::Selection;
+
+/// The defaults are those of ibv_rc_pingpong, which can be the other end.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    cards: Selection,
+    /// With one real card: the server to connect to. Without it, this end is the server
+    host: Option<String>,
+    /// With one real card: the TCP port on which the two ends swap addresses [default: 18515]
+    #[arg(long, value_name = "TCP_PORT")]
+    port: Option<u16>,
+    /// Bytes in each message
+    #[arg(long, default_value_t = 4096)]
+    size: usize,
+    /// Round trips
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+    iters: u64,
+    /// The path's MTU: 256, 512, 1024 or 2048
+    #[arg(long, default_value = "1024", value_parser = parse_mtu)]
+    mtu: Mtu,
+    /// The InfiniBand port to use on each card
+    #[arg(long, default_value_t = 1)]
+    ib_port: u8,
+    /// Seconds to wait for the link, the server and each message
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    /// Write the packets of simulated cards to a file that Wireshark opens
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let timeout = Duration::from_secs(args.timeout.into());
+    let settings = Settings { size: args.size, mtu: args.mtu, ib_port: args.ib_port, timeout };
+    let rendezvous = if args.cards.is_one_real_card() {
+        Some(Rendezvous::new(args.host.as_deref(), args.port)?)
+    } else if args.host.is_some() || args.port.is_some() {
+        return Err(
+            "HOST and --port are for one real card; here both ends are in this process".into()
+        );
+    } else {
+        None
+    };
+
+    let cards = args.cards.open(&OpenOptions::new().subnet_manager(true), args.pcap.as_deref())?;
+    let mut report = Report::new(&cards, args.size, args.iters)?;
+    let outcome = match rendezvous {
+        Some(rendezvous) => one_end(&cards.devices[0], rendezvous, settings, &mut report),
+        None => both_ends(&cards.devices, settings, &mut report),
+    };
+    // A broken rule would explain any other failure, so it comes first.
+    cards.close().and(outcome)?;
+    Ok(report.print(args.json)?)
+}
+
+fn both_ends(devices: &[Device], settings: Settings, report: &mut Report) -> Result<()> {
+    let client = Unconnected::new(&devices[0], Role::Client, settings)?;
+    let server = Unconnected::new(&devices[1], Role::Server, settings)?;
+    let (client_address, server_address) = (client.endpoint()?, server.endpoint()?);
+    let (mut client, mut server) =
+        (client.connect(server_address)?, server.connect(client_address)?);
+    for round in 0..report.iterations {
+        let (ping, pong) = (client.prepare(round)?, server.prepare(round)?);
+        let start = Instant::now();
+        client.send(ping, round)?;
+        let ping = server.receive()?;
+        server.send(pong, round)?;
+        let pong = client.receive()?;
+        report.record_round_trip(start.elapsed());
+        report.verified_bytes += server.check(ping, round)? + client.check(pong, round)?;
+    }
+    client.finish().and(server.finish())
+}
+
+fn one_end(
+    device: &Device,
+    rendezvous: Rendezvous,
+    settings: Settings,
+    report: &mut Report,
+) -> Result<()> {
+    let role = rendezvous.role();
+    let unconnected = Unconnected::new(device, role, settings)?;
+    let own = unconnected.endpoint()?;
+    let (mut end, socket) =
+        rendezvous.swap(own, settings.timeout, |peer| unconnected.connect(peer))?;
+
+    let mut last_sent: Option<Instant> = None;
+    for round in 0..report.iterations {
+        let message = end.prepare(round)?;
+        let received = if role == Role::Client {
+            let start = Instant::now();
+            end.send(message, round)?;
+            end.receive().inspect(|_| report.record_round_trip(start.elapsed()))?
+        } else {
+            let ping = end.receive()?;
+            if let Some(sent) = last_sent.replace(Instant::now()) {
+                report.record_round_trip(sent.elapsed());
+            }
+            end.send(message, round)?;
+            ping
+        };
+        report.verified_bytes += end.check(received, round)?;
+    }
+    end.finish()?;
+    exchange::wait_for_peer_to_finish(socket);
+    Ok(())
+}
+
+fn parse_mtu(text: &str) -> std::result::Result<Mtu, &'static str> {
+    text.parse().ok().and_then(Mtu::from_bytes).ok_or("it must be 256, 512, 1024 or 2048")
+}

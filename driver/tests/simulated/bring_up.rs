@@ -1,0 +1,204 @@
+//! Opening and closing a card, and a card that fails.
+
+use std::any::Any;
+
+use mthca::sim::Usage;
+use mthca::{CommandFailure, Error, Fault, OpenOptions, PollError, WorkError, access};
+use mthca_abi::card::command::{Opcode, Status};
+
+use crate::support::*;
+
+#[test]
+fn an_open_with_defaults_pins_at_most_32_mib() {
+    stepped(|fabric| {
+        let _device = OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
+        let usage = card(fabric, 0).usage();
+        println!("{usage:?}");
+        assert!(usage.firmware_loaded && usage.pinned_bytes <= 32 << 20);
+    });
+}
+
+#[test]
+fn a_second_open_fails_and_leaves_the_first_alone() {
+    stepped(|fabric| {
+        let (mut a, mut b) = Cards::open(fabric).connect();
+        // The devices are dropped, but the queues keep the cards open.
+        assert!(matches!(OpenOptions::new().open_simulated(&card(fabric, 0)), Err(Error::Busy)));
+        b.post_receive(8, 1);
+        a.tx.send_inline(b"alive", 2).unwrap();
+        assert_eq!(bytes(&b.succeeds(1)), b"alive");
+        drop((a, b));
+        Cards::open(fabric);
+    });
+}
+
+#[test]
+fn context_memory_grows_on_demand_up_to_the_size_asked_for() {
+    stepped(|fabric| {
+        let card = card(fabric, 0);
+        let device = OpenOptions::new().queue_pairs(2500).open_simulated(&card).unwrap();
+        let (pd, cq) =
+            (device.protection_domain().unwrap(), device.completion_queue(8191).unwrap());
+        let at_first = card.usage();
+        let build = || pd.rc_queue_pair(&port(&device), &cq).send_depth(1).receive_depth(1).build();
+        for _lap in 0..2 {
+            let all: Vec<_> = (0..device.limits().queue_pairs).map(|_| build().unwrap()).collect();
+            assert!(all.len() >= 2500 && card.usage().icm_bytes > at_first.icm_bytes);
+            assert!(matches!(build(), Err(Error::Exhausted { what: "queue pairs", .. })));
+        }
+        assert_eq!((card.usage().qps, card.usage().mpts), (at_first.qps, at_first.mpts));
+    });
+}
+
+#[test]
+fn a_full_translation_table_is_named_and_gives_the_memory_back() {
+    stepped(|fabric| {
+        let options = OpenOptions::new().translation_segments(40);
+        let pd = options.open_simulated(&card(fabric, 0)).unwrap().protection_domain().unwrap();
+        let fill = || std::iter::from_fn(|| pd.buffer(4097).ok()).collect::<Vec<_>>();
+        let all = fill();
+        let refused = pd.register(b"mine".to_vec()).unwrap_err();
+        assert!(
+            refused.error.to_string().contains("translation table (MTT) are left: 1 needed, 0 of")
+        );
+        assert_eq!(refused.returned, b"mine");
+        let count = all.len();
+        drop(all);
+        assert!(count >= 40 && fill().len() == count);
+    });
+}
+
+#[test]
+fn impossible_options_are_refused() {
+    let new = OpenOptions::new;
+    simulate(
+        |builder| builder,
+        |fabric| {
+            for options in [
+                new().queue_pairs(u32::MAX),
+                new().completion_queues(u32::MAX),
+                new().memory_regions(u32::MAX),
+                new().translation_segments(u32::MAX),
+                new().responder_depth(u32::MAX),
+                new().queue_pairs(500_000).responder_depth(128),
+                new().service_cpu(usize::MAX),
+            ] {
+                let result = options.open_simulated(&card(fabric, 0));
+                assert!(matches!(result, Err(Error::OverLimit { .. })), "{options:?}: {result:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
+    use Opcode as O;
+    let commands = [
+        [
+            O::QUERY_FW,
+            O::ENABLE_LAM,
+            O::MAP_FA,
+            O::RUN_FW,
+            O::QUERY_DEV_LIM,
+            O::SET_ICM_SIZE,
+            O::MAP_ICM_AUX,
+        ],
+        [
+            O::MAP_ICM,
+            O::INIT_HCA,
+            O::QUERY_ADAPTER,
+            O::SW2HW_MPT,
+            O::SW2HW_EQ,
+            O::MAP_EQ,
+            O::CONF_SPECIAL_QP,
+        ],
+        [
+            O::SW2HW_CQ,
+            O::RST2INIT_QP,
+            O::INIT2RTR_QP,
+            O::INIT_IB,
+            O::RTR2RTS_QP,
+            O::MAD_IFC,
+            O::SET_IB,
+        ],
+    ];
+    stepped(|fabric| {
+        let card = card(fabric, 0);
+        let failure_of = |command| match with_manager().open_simulated(&card) {
+            Err(Error::Command(error)) if error.command == command => {
+                assert_eq!(card.usage(), Usage::default(), "after {command:?}");
+                error.failure
+            }
+            other => panic!("{command:?}: {other:?}"),
+        };
+        for &command in commands.as_flattened() {
+            card.fail_command(command, Status::InternalError);
+            assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError));
+            card.stall_command(command);
+            assert!(matches!(failure_of(command), CommandFailure::TimedOut(_)));
+        }
+        card.fail_command(O::NOP, Status::BadOpcode);
+        assert_eq!(failure_of(O::NOP), CommandFailure::Status(Status::BadOpcode));
+        Cards::open(fabric);
+    });
+}
+
+#[test]
+fn a_fatal_error_wakes_the_waiter_and_returns_every_buffer() {
+    let test = |fabric: &mthca::sim::Fabric| {
+        let cards = Cards::open(fabric);
+        let (mut a, b) = cards.connect();
+        a.post_receive(8, 1);
+        card(fabric, 0).raise_fatal_error();
+        assert_eq!(a.fails(1, WorkError::Cancelled).buffers.count(), 1);
+        assert_eq!(a.cq.poll().unwrap_err(), PollError::DeviceFailed);
+        assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(Fault::Catastrophic(_)))));
+        assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
+        drop((a, b, cards));
+        Cards::open(fabric);
+    };
+    stepped(test);
+    simulate(|builder| builder, test);
+}
+
+#[test]
+fn a_card_that_will_not_let_go_is_cut_off_before_memory_is_reused() {
+    stepped(|fabric| {
+        let (mut a, _b) = Cards::open(fabric).connect();
+        a.post_receive(8, 1);
+        card(fabric, 0).fail_command(Opcode::ERR2RST_QP, Status::ResourceBusy);
+        let End { tx, rx, mut cq, .. } = a;
+        drop((tx, rx));
+        assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
+        assert_eq!(cq.poll().unwrap().unwrap().result, Err(WorkError::Cancelled));
+    });
+}
+
+#[test]
+fn handles_can_go_in_any_order() {
+    stepped(|fabric| {
+        for seed in 0..12 {
+            let cards = Cards::open(fabric);
+            let (mut a, b) = cards.connect();
+            let mut pool = a.pd.buffer_pool(3, 8).unwrap();
+            a.rx.post(pool.take().unwrap(), 1).unwrap();
+            a.tx.send(pool.take().unwrap(), 2).unwrap();
+            let (region, buffer) = (a.pd.region(8, access::Write).unwrap(), pool.take().unwrap());
+            let mut handles: [Box<dyn Any>; 10] = [
+                Box::new(port(&cards.a)),
+                Box::new(cards.a),
+                Box::new((cards.b, b)),
+                Box::new(a.tx),
+                Box::new(a.rx),
+                Box::new(a.cq),
+                Box::new(a.pd),
+                Box::new(pool),
+                Box::new(region),
+                Box::new(buffer),
+            ];
+            fastrand::Rng::with_seed(seed).shuffle(&mut handles);
+            drop(handles);
+            assert_eq!(card(fabric, 0).usage(), Usage::default(), "seed {seed}");
+        }
+    });
+}

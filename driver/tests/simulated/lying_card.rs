@@ -1,0 +1,64 @@
+//! Completion entries that cannot be true.
+
+use mthca::sim::Model;
+use mthca::{PollError, WorkError};
+use mthca_abi::card::Number;
+use mthca_abi::card::cq::{Cqe, OPCODE_RECEIVE_ERROR};
+
+use crate::support::played::{Bench, DEPTH};
+
+const SEND_ONLY: u8 = 0x04;
+
+#[test]
+fn an_entry_that_matches_no_request_is_an_error_and_takes_no_buffer() {
+    let bench = Bench::new(Model::Sinai);
+    let mut queues = bench.queues(0);
+    (0..2).for_each(|tag| queues.rx.post(bench.pd.buffer(8).unwrap(), tag).unwrap());
+    let honest = queues.next_cqe(false, SEND_ONLY, 8);
+    for lie in [
+        Cqe { qp: Number::of(honest.qp.value() ^ 0x80_0000), ..honest },
+        // Out of order, not yet posted, beyond the ring, before it, and on the idle send queue.
+        Cqe { wqe: 64.into(), ..honest },
+        Cqe { wqe: 128.into(), ..honest },
+        Cqe { wqe: (DEPTH * 64).into(), ..honest },
+        Cqe { wqe: u32::MAX.into(), ..honest },
+        queues.next_cqe(true, 0x0a, 8),
+    ] {
+        queues.write(&[lie]);
+        let expected = PollError::UnknownRequest { qp: lie.qp.value(), wqe: lie.wqe.get() };
+        assert_eq!(queues.cq.poll().unwrap_err(), expected);
+    }
+    queues.write(&[honest]);
+    assert_eq!(queues.cq.poll().unwrap().unwrap().tag, 0);
+}
+
+#[test]
+fn an_impossible_length_or_opcode_fails_its_receive() {
+    let bench = Bench::new(Model::Sinai);
+    let mut queues = bench.queues(0);
+    for (opcode, len) in [(SEND_ONLY, 9), (SEND_ONLY, u32::MAX), (0x0a, 1), (0x11, 1)] {
+        queues.rx.post(bench.pd.buffer(8).unwrap(), 0).unwrap();
+        queues.complete(false, opcode, len, 1);
+        let done = queues.cq.poll().unwrap().unwrap();
+        assert_eq!(done.result, Err(WorkError::BadCompletion));
+        assert!(done.into_buffer().unwrap().is_empty());
+    }
+}
+
+#[test]
+fn old_firmwares_address_for_the_last_receive_is_understood() {
+    let bench = Bench::new(Model::Sinai);
+    let mut queues = bench.queues(0);
+    (0..DEPTH).for_each(|tag| queues.rx.post(mthca::BufferList::new(), tag.into()).unwrap());
+    for tag in 0..DEPTH {
+        let mut flushed = queues.next_cqe(false, OPCODE_RECEIVE_ERROR, 0);
+        // With junk for a doorbell count, which mem-free cards do not keep.
+        flushed.immediate = 0x0500_1234.into();
+        if tag == DEPTH - 1 {
+            flushed.wqe = u32::MAX.into();
+        }
+        queues.write(&[flushed]);
+        let done = queues.cq.poll().unwrap().unwrap();
+        assert_eq!((done.tag, done.result), (tag.into(), Err(WorkError::Flushed)));
+    }
+}

@@ -1,0 +1,11 @@
+//! What only a simulated card can show: its side of the bus, the wire, and faults.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bring_up;
+mod libmthca_bytes;
+mod lying_card;
+mod subnet;
+mod transport;
+mod tshark;

@@ -1,0 +1,118 @@
+//! The subnet management agent, and the built-in manager.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use mthca::sim::Fabric;
+use mthca::{Device, Error, Mtu, OpenOptions, PortState};
+use mthca_abi::wire::mad::{Attribute, Method, SmInfo, SmState, Smp};
+use zerocopy::{FromBytes, transmute};
+
+use crate::support::*;
+
+const FIVE_SECONDS: Duration = Duration::from_secs(5);
+
+fn open(fabric: &Fabric, index: usize, manager: bool) -> Device {
+    OpenOptions::new().subnet_manager(manager).open_simulated(&card(fabric, index)).unwrap()
+}
+
+/// Collects the SMPs on the cable from now on.
+fn listen(fabric: &Fabric) -> Arc<Mutex<Vec<Smp>>> {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let sink = Arc::clone(&heard);
+    fabric.drop_packets(move |packet| {
+        sink.lock().unwrap().push(Smp::read_from_prefix(&packet[28..]).unwrap().0);
+        false
+    });
+    heard
+}
+
+#[test]
+fn a_port_says_whether_it_lacks_a_link_or_a_manager() {
+    stepped(|fabric| {
+        let a = open(fabric, 0, false);
+        assert!(matches!(port(&a).wait_active(FIVE_SECONDS), Err(Error::LinkDown { port: 1, .. })));
+        let b = open(fabric, 1, false);
+        let error = port(&a).wait_active(FIVE_SECONDS).unwrap_err();
+        assert!(error.to_string().ends_with("link up, no subnet manager"));
+        let info = port(&b).info().unwrap();
+        assert_eq!((info.state, info.lid), (PortState::Init, 0));
+    });
+}
+
+#[test]
+fn one_manager_activates_both_ports_from_either_end() {
+    for managing in 0..2 {
+        stepped(|fabric| {
+            let devices = [0, 1].map(|index| open(fabric, index, index == managing));
+            let ports = devices.each_ref().map(|device| port(device).wait_active(TIMEOUT).unwrap());
+            assert!(ports[0].lid != ports[1].lid && ports[0].lid != 0 && ports[1].lid != 0);
+            for (port, device) in ports.iter().zip(&devices) {
+                assert_eq!((port.sm_lid, port.mtu), (ports[managing].lid, Mtu::Bytes2048));
+                assert_eq!(port.guid, device.info().node_guid + 1);
+                assert_eq!(port.gid.to_bits(), 0xfe80 << 112 | u128::from(port.guid));
+            }
+        });
+    }
+}
+
+#[test]
+fn between_two_of_ours_the_lower_guid_wins() {
+    for first in 0..2 {
+        stepped(|fabric| {
+            let devices = [first, 1 - first].map(|index| open(fabric, index, true));
+            let mut ports =
+                devices.each_ref().map(|device| port(device).wait_active(TIMEOUT).unwrap());
+            ports.sort_by_key(|port| port.guid);
+            assert_eq!([ports[0].sm_lid, ports[1].sm_lid], [ports[0].lid; 2]);
+
+            let heard = listen(fabric);
+            fabric.advance(FIVE_SECONDS);
+            let heard = heard.lock().unwrap();
+            assert!(heard.iter().all(|smp| smp.header.method != Method::Set), "it has settled");
+            let mut answers: Vec<(u64, u8)> = heard
+                .iter()
+                .filter(|smp| {
+                    smp.header.attribute() == Attribute::SmInfo && smp.header.is_returning()
+                })
+                .map(|smp| transmute!(smp.data))
+                .map(|info: SmInfo| (info.guid.get(), info.standing.state().0))
+                .collect();
+            answers.sort_unstable();
+            answers.dedup();
+            assert_eq!(
+                answers,
+                [(ports[0].guid, SmState::Master.0), (ports[1].guid, SmState::Standby.0)]
+            );
+        });
+    }
+}
+
+#[test]
+fn the_manager_gets_through_heavy_loss() {
+    stepped(|fabric| {
+        let mut random = fastrand::Rng::with_seed(1);
+        fabric.drop_packets(move |_| random.u8(..4) == 0);
+        let cards = Cards::open(fabric);
+        assert_ne!(port(&cards.a).info().unwrap().lid, port(&cards.b).info().unwrap().lid);
+    });
+}
+
+#[test]
+fn a_port_comes_back_with_its_lid_after_a_cut_or_the_peers_restart() {
+    stepped(|fabric| {
+        let Cards { a, b } = Cards::open(fabric);
+        let before = port(&b).info().unwrap();
+        fabric.set_cable(false);
+        fabric.advance(A_WHILE);
+        assert_eq!(port(&b).info().unwrap().state, PortState::Down);
+        fabric.set_cable(true);
+        assert_eq!(port(&b).wait_active(TIMEOUT).unwrap(), before);
+
+        // With the master gone, the other takes over.
+        drop(a);
+        let a = open(fabric, 0, false);
+        assert_eq!(port(&a).wait_active(TIMEOUT).unwrap().sm_lid, before.lid);
+        assert_eq!(port(&b).wait_active(TIMEOUT).unwrap().lid, before.lid);
+    });
+}

@@ -1,0 +1,122 @@
+//! Wireshark's reading of our packets, as the witness for what no public capture has.
+
+use std::process::Command;
+use std::time::Duration;
+
+use mthca::{ConnectOptions, Mtu, Request, WorkError, access};
+
+use crate::support::*;
+
+const FIELDS: [&str; 9] = [
+    "bth.opcode",
+    "bth.destqp",
+    "bth.psn",
+    "bth.se",
+    "reth.va",
+    "reth.r_key",
+    "reth.dmalen",
+    "aeth.syndrome",
+    "immdt",
+];
+const PSN: u64 = 1000;
+/// ACK syndromes also hold a credit count, which is the card's to choose.
+const ACK: u64 = 0;
+
+/// Opcode, destination QP, PSN, solicited, then whatever else the packet has, in the order above.
+type Packet = Vec<u64>;
+
+fn decode(capture: &std::path::Path) -> Vec<Packet> {
+    let mut tshark = Command::new("tshark");
+    tshark.arg("-r").arg(capture).args(["-Y", "infiniband.bth.destqp > 1", "-T", "fields"]);
+    for field in FIELDS {
+        tshark.args(["-e", &format!("infiniband.{field}")]);
+    }
+    let output = tshark.args(["-E", "occurrence=f"]).output().expect("tshark is installed");
+    assert!(output.status.success(), "{output:?}");
+    let value = |(text, field): (&str, &str)| match (text, field) {
+        ("", _) => None,
+        ("False", _) => Some(0),
+        ("True", _) => Some(1),
+        (_, "immdt") => Some(u64::from_str_radix(&text.replace(':', ""), 16).unwrap()),
+        _ => {
+            let hex = text.strip_prefix("0x").map(|digits| u64::from_str_radix(digits, 16));
+            let number = hex.unwrap_or_else(|| text.parse()).unwrap();
+            Some(if field == "aeth.syndrome" && number < 0x20 { ACK } else { number })
+        }
+    };
+    let lines = String::from_utf8(output.stdout).unwrap();
+    lines.lines().map(|line| line.split('\t').zip(FIELDS).filter_map(value).collect()).collect()
+}
+
+#[test]
+#[ignore = "needs tshark"]
+fn tshark_reads_the_opcodes_addresses_keys_psns_and_syndromes_that_we_mean() {
+    let folder = tempfile::tempdir().unwrap();
+    let capture = folder.path().join("rc.pcap");
+    simulate(
+        |builder| builder.stepped().pcap(&capture),
+        |fabric| {
+            let options =
+                ConnectOptions::new().mtu(Mtu::Bytes256).rnr_delay(Duration::from_millis(491));
+            let (mut a, mut b) =
+                Cards::open(fabric).connect_with(|qp| qp.starting_psn(PSN as u32), &options);
+            let region = b.pd.region(1000, access::ReadWrite).unwrap();
+            let place = region.remote().offset(16);
+            let (to_a, to_b) = (u64::from(a.tx.queue_pair()), u64::from(b.tx.queue_pair()));
+            let (address, key) = (place.address, u64::from(place.key));
+            let mut expected: Vec<Packet> = Vec::new();
+
+            a.tx.write(a.buffer(&[1; 600]), place, 1).unwrap();
+            a.succeeds(1);
+            expected.extend([
+                vec![0x06, to_b, PSN, 0, address, key, 600],
+                vec![0x07, to_b, PSN + 1, 0],
+                vec![0x08, to_b, PSN + 2, 0],
+                vec![0x11, to_a, PSN + 2, 0, ACK],
+            ]);
+
+            a.tx.read(a.pd.buffer(600).unwrap(), place, 2).unwrap();
+            a.succeeds(2);
+            expected.extend([
+                vec![0x0c, to_b, PSN + 3, 0, address, key, 600],
+                vec![0x0d, to_a, PSN + 3, 0, ACK],
+                vec![0x0e, to_a, PSN + 4, 0],
+                vec![0x0f, to_a, PSN + 5, 0, ACK],
+            ]);
+
+            // No receive is posted at first. 31 is the code of the delay asked for.
+            a.tx.post(Request::write(a.buffer(b"x"), place, 3).immediate(0x0102_0304).solicited())
+                .unwrap();
+            a.stays_quiet();
+            b.post_receive(0, 0);
+            a.succeeds(3);
+            let write = vec![0x0b, to_b, PSN + 6, 1, address, key, 1, 0x0102_0304];
+            expected.extend([write.clone(), vec![0x11, to_a, PSN + 6, 0, 0x20 | 31]]);
+            expected.extend([write, vec![0x11, to_a, PSN + 6, 0, ACK]]);
+
+            // The first packet is lost before the capture sees it, so the second draws a sequence NAK.
+            let mut lost = false;
+            fabric.drop_packets(move |packet| {
+                packet[8] == 0x00 && !std::mem::replace(&mut lost, true)
+            });
+            b.post_receive(300, 0);
+            a.tx.send(a.buffer(&[2; 300]), 4).unwrap();
+            a.succeeds(4);
+            let last = vec![0x02, to_b, PSN + 8, 0];
+            expected.extend([last.clone(), vec![0x11, to_a, PSN + 7, 0, 0x60]]);
+            expected.extend([
+                vec![0x00, to_b, PSN + 7, 0],
+                last,
+                vec![0x11, to_a, PSN + 8, 0, ACK],
+            ]);
+
+            a.tx.write(a.buffer(b"x"), place.offset(1000), 5).unwrap();
+            a.fails(5, WorkError::RemoteAccess);
+            expected.push(vec![0x0a, to_b, PSN + 9, 0, address + 1000, key, 1]);
+            expected.push(vec![0x11, to_a, PSN + 9, 0, 0x62]);
+
+            fabric.flush_capture().unwrap();
+            assert_eq!(decode(&capture), expected);
+        },
+    );
+}

@@ -1,0 +1,175 @@
+//! Bad input: each kind has its own error, which names the limit, and nothing is lost.
+
+use std::time::Duration;
+
+use mthca::{
+    BufferList, ConnectOptions, Endpoint, Error, Inline, PostError, RawSegment, RawSegments, access,
+};
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_over_limit<T>(result: mthca::Result<T>, expected: impl Into<u64>) {
+    let expected = expected.into();
+    let error = result.err().expect("an error");
+    assert!(matches!(error, Error::OverLimit { limit, .. } if limit == expected), "{error}");
+    assert!(error.to_string().ends_with(&format!("the limit of {expected}")));
+}
+
+#[test]
+fn sizes_are_taken_up_to_the_cards_limit_and_no_further() {
+    on_cards(|cards| {
+        let (device, limits, port) = (&cards.a, cards.a.limits(), port(&cards.a));
+        let beyond = |limit: u32| [limit + 1, 1 << 31, u32::MAX];
+        let cq = device.completion_queue(limits.completion_depth).unwrap();
+        assert_eq!(cq.capacity(), limits.completion_depth);
+        for size in beyond(limits.completion_depth) {
+            assert_over_limit(device.completion_queue(size), limits.completion_depth);
+        }
+
+        let pd = device.protection_domain().unwrap();
+        type Builder = mthca::QueuePairBuilder<mthca::Rc>;
+        type Size = (fn(Builder, u32) -> Builder, fn(mthca::Capacity) -> u32, u32);
+        let sizes: [Size; 5] = [
+            (Builder::send_depth, |got| got.send_depth, limits.queue_depth),
+            (Builder::receive_depth, |got| got.receive_depth, limits.queue_depth),
+            (Builder::send_segments, |got| got.send_segments, limits.segments),
+            (Builder::receive_segments, |got| got.receive_segments, limits.segments),
+            (Builder::inline_len, |got| got.inline_len, limits.inline_len),
+        ];
+        for (set, get, limit) in sizes {
+            let build = |size| set(pd.rc_queue_pair(&port, &cq), size).build();
+            assert_eq!(get(build(limit).unwrap().capacity()), limit);
+            assert!(get(build(0).unwrap().capacity()) > 0);
+            beyond(limit).into_iter().for_each(|size| assert_over_limit(build(size), limit));
+        }
+        assert_over_limit(
+            pd.rc_queue_pair(&port, &cq).pkey_index(u16::MAX).build(),
+            limits.pkeys - 1,
+        );
+        assert_over_limit(pd.rc_queue_pair(&port, &cq).starting_psn(1 << 24).build(), 0xff_ffffu32);
+        assert_over_limit(pd.buffer(1 << 31), (1u32 << 31) - 1);
+        assert_over_limit(pd.buffer_pool(usize::MAX, 1), 1u32 << 24);
+        assert_over_limit(pd.region(usize::MAX, access::Read), 1u64 << 47);
+        assert_over_limit(pd.buffer(8).unwrap().set_len(9), 8u32);
+        for number in [0, limits.ports + 1] {
+            assert!(matches!(device.port(number), Err(Error::NoSuchPort { .. })));
+        }
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_refused_post_names_its_limit_and_hands_the_buffers_back() {
+    on_cards(|cards| {
+        let shape: Shape = |qp| qp.send_depth(2).receive_depth(2);
+        let (mut a, mut b) = cards.connect_with(shape, &ConnectOptions::new().read_depth(0));
+        let three = || BufferList::from([b"x", b"y", b"z"].map(|text| a.buffer(text)));
+        let (gather, scatter) = (three(), three());
+
+        let refused = a.tx.send(gather, 0).unwrap_err();
+        assert_eq!(refused.error, PostError::TooManySegments { segments: 3, limit: 2 });
+        assert_eq!(refused.returned.map(|buffer| buffer[0]).collect::<Vec<_>>(), b"xyz");
+        let refused = a.rx.post(scatter, 0).unwrap_err();
+        assert_eq!(refused.error, PostError::TooManySegments { segments: 3, limit: 1 });
+
+        let error = a.tx.send(Inline(&[0; 29]), 0).unwrap_err().error;
+        assert_eq!(error, PostError::InlineTooLong { len: 29, limit: 28 });
+
+        let huge = [RawSegment { address: 0, len: 3 << 29, key: 0 }; 2];
+        // SAFETY: it is refused, so the card never sees it.
+        let error = a.tx.send(unsafe { RawSegments::new(&huge) }, 0).unwrap_err().error;
+        assert_eq!(error, PostError::TooLong { len: 3 << 30, limit: 1 << 31 });
+
+        let place = b.pd.region(1, access::Read).unwrap().remote();
+        assert_eq!(
+            a.tx.read(a.buffer(b"r"), place, 0).unwrap_err().error,
+            PostError::ReadsDisabled
+        );
+
+        for tag in 1..3 {
+            b.post_receive(1, tag);
+            a.tx.send_inline(&[tag as u8], tag).unwrap();
+        }
+        for refused in [a.tx.send(a.buffer(b"full"), 0), b.rx.post(b.buffer(b"full"), 0)] {
+            let refused = refused.unwrap_err();
+            assert_eq!(refused.error, PostError::QueueFull { depth: 2 });
+            assert_eq!(&refused.returned[..], b"full");
+        }
+        // None of that has left a trace in the queues.
+        for tag in 1..3 {
+            assert_eq!(bytes(&b.succeeds(tag)), [tag as u8]);
+            a.succeeds(tag);
+        }
+        b.post_receive(1, 3);
+    });
+}
+
+#[test]
+fn another_domains_or_devices_objects_are_refused() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.connect();
+        let other = cards.a.protection_domain().unwrap();
+        for foreign in [&other, &b.pd] {
+            let buffer = || foreign.buffer(1).unwrap();
+            assert_eq!(a.tx.send(buffer(), 0).unwrap_err().error, PostError::WrongDomain);
+            assert_eq!(a.rx.post(buffer(), 0).unwrap_err().error, PostError::WrongDomain);
+            let mixed = BufferList::from([a.buffer(b"own"), buffer()]);
+            assert_eq!(a.tx.send(mixed, 0).unwrap_err().error, PostError::WrongDomain);
+        }
+        let (own_port, far_port) = (port(&cards.a), port(&cards.b));
+        for builder in [
+            a.pd.rc_queue_pair(&far_port, &a.cq),
+            a.pd.rc_queue_pair(&own_port, &b.cq),
+            a.pd.rc_queue_pair(&own_port, &a.cq).receive_cq(&b.cq),
+        ] {
+            assert!(matches!(builder.build(), Err(Error::WrongDevice(_))));
+        }
+    });
+}
+
+#[test]
+fn a_completion_queue_is_not_promised_twice() {
+    on_cards(|cards| {
+        let (pd, cq) =
+            (cards.a.protection_domain().unwrap(), cards.a.completion_queue(200).unwrap());
+        let builder = || pd.rc_queue_pair(&port(&cards.a), &cq);
+        let first = builder().build().unwrap();
+        let error = builder().build().unwrap_err();
+        assert!(matches!(
+            error,
+            Error::CompletionQueueFull { needed: 64, free: 63, capacity: 255 }
+        ));
+        drop(builder().overcommit().build().unwrap());
+        drop(first);
+        builder().build().unwrap();
+    });
+}
+
+#[test]
+fn attributes_out_of_range_are_refused_and_the_receives_come_back() {
+    on_cards(|cards| {
+        let (pd, mut cq) =
+            (cards.a.protection_domain().unwrap(), cards.a.completion_queue(128).unwrap());
+        let mut connect = |peer: fn(Endpoint) -> Endpoint, options: ConnectOptions| {
+            let mut qp = pd.rc_queue_pair(&port(&cards.a), &cq).build().unwrap();
+            qp.receive_queue().post(pd.buffer(1).unwrap(), 1).unwrap();
+            let peer = peer(qp.endpoint().unwrap());
+            let result = qp.connect_with(peer, &options);
+            assert_eq!(cq.poll().unwrap().unwrap().result, Err(mthca::WorkError::Cancelled));
+            assert!(cq.poll().unwrap().is_none());
+            result
+        };
+        let options = ConnectOptions::new;
+        assert_over_limit(connect(|p| p, options().service_level(16)), 15u32);
+        assert_over_limit(connect(|p| p, options().retries(8)), 7u32);
+        assert_over_limit(connect(|p| p, options().rnr_retries(Some(7))), 6u32);
+        assert_over_limit(connect(|p| p, options().rnr_delay(Duration::from_secs(1))), 655_360u32);
+        assert_over_limit(connect(|p| p, options().read_depth(u32::MAX)), 128u32);
+        assert_over_limit(connect(|p| p, options().responder_depth(5)), 4u32);
+        assert_over_limit(connect(|p| p, options().source_path_bits(1)), 0u32);
+        assert_over_limit(connect(|p| Endpoint { psn: 1 << 24, ..p }, options()), 0xff_ffffu32);
+        assert_over_limit(connect(|p| Endpoint { queue_pair: !0, ..p }, options()), 0xff_ffffu32);
+        assert!(matches!(connect(|p| Endpoint { lid: 0, ..p }, options()), Err(Error::Invalid(_))));
+    });
+}

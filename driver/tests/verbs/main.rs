@@ -1,0 +1,11 @@
+//! What holds on any two cabled cards. With MTHCA_TEST_DEVICES=PCI,PCI and `--test-threads=1` these
+//! tests run through vfio-pci; otherwise the cards are simulated.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod failures;
+mod lifetimes;
+mod limits;
+mod messages;
+mod rdma;
