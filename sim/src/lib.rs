@@ -31,7 +31,11 @@ mod dma;
 mod fabric;
 mod model;
 mod packet;
+#[cfg(feature = "vfio-user")]
+mod server;
 
 pub use fabric::{Busy, Card, Fabric, FabricBuilder, Function, RegionError, Usage};
 pub use model::{Model, UnknownModel};
+#[cfg(feature = "vfio-user")]
+pub use server::Server;
 pub use violation::{Rule, Violation};

@@ -1,0 +1,64 @@
+//! `mthca sim`: serves simulated cards over vfio-user.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use mthca_sim::{Fabric, Model, Server};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1
+    #[arg(long = "card", value_name = "MODEL:SOCKET", required = true, value_parser = parse_card)]
+    cards: Vec<(Model, PathBuf)>,
+
+    /// Record the packets on the cable, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+}
+
+fn parse_card(text: &str) -> Result<(Model, PathBuf), Box<dyn Error + Send + Sync>> {
+    let parts = text.split_once(':').filter(|(_, socket)| !socket.is_empty());
+    let (model, socket) = parts.ok_or("expected MODEL:SOCKET, such as sinai:/tmp/card.sock")?;
+    Ok((model.parse()?, socket.into()))
+}
+
+/// Serves until SIGINT or SIGTERM, and fails if any driver broke a rule.
+pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+
+    let mut builder = args.cards.iter().fold(Fabric::builder(), |all, card| all.card(card.0));
+    if let Some(path) = &args.pcap {
+        builder = builder.pcap(path);
+    }
+    let fabric = builder.build()?;
+    let mut servers = Vec::new();
+    for (card, (model, socket)) in (0..).map_while(|index| fabric.card(index)).zip(&args.cards) {
+        servers.push(Server::start(card, socket)?);
+        println!("card {}: simulated {model} on {}", servers.len() - 1, socket.display());
+    }
+
+    let mut reported = 0;
+    let mut stopping = false;
+    while !stopping {
+        thread::sleep(REPORT_INTERVAL);
+        stopping = stop.load(Ordering::Relaxed);
+        for violation in fabric.violations().iter().skip(reported) {
+            eprintln!("violation: {violation}");
+            reported += 1;
+        }
+        fabric.flush_capture()?;
+    }
+    println!("{reported} violations");
+    Ok(if reported == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

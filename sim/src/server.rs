@@ -1,0 +1,238 @@
+//! Serves a card to another process, such as QEMU, over vfio-user.
+//!
+//! The client gets the bare card. The quirks of vfio-pci, if any, come from the guest's kernel.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, thread};
+
+use memmap2::MmapRaw;
+use vfio_bindings::bindings::vfio::{
+    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_IRQ_SET_DATA_EVENTFD,
+    VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_INTX_IRQ_INDEX, VFIO_PCI_MSI_IRQ_INDEX,
+    VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ,
+    VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
+};
+use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
+
+use crate::Card;
+use crate::chip::config::bar_len;
+use crate::chip::limits::MSIX_VECTORS;
+use crate::dma::HostMemory;
+
+const CONFIG_SIZE: u64 = 4096;
+
+/// A socket on which one client at a time can own a card. Each finds it just powered on.
+///
+/// Dropping it removes the socket. A client that is connected then is served until it leaves.
+#[derive(Debug)]
+pub struct Server {
+    path: PathBuf,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Server {
+    /// Starts a thread that serves `card` at `path`. Fails if the card or the path is in use.
+    pub fn start(card: Card, path: &Path) -> io::Result<Self> {
+        card.claim().map_err(|busy| io::Error::new(io::ErrorKind::ResourceBusy, busy))?;
+        let mut backend = Backend { card, files: HashMap::new() };
+        let listener = UnixListener::bind(path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
+        })?;
+        let server = Self { path: path.to_owned(), stopping: Arc::default() };
+        let stopping = Arc::clone(&server.stopping);
+        thread::Builder::new().name("mthca-vfio-user".into()).spawn(move || {
+            let protocol =
+                vfio_user::Server::from_owned_fd(listener.into(), true, irqs(), regions());
+            while !stopping.load(Ordering::Acquire) {
+                match protocol.run(&mut backend) {
+                    Err(vfio_user::Error::SocketAccept(error)) => {
+                        return tracing::error!(%error, "no more clients can be accepted");
+                    }
+                    Err(error) => tracing::warn!(%error, "a client was lost"),
+                    Ok(()) => {}
+                }
+                backend.power_off();
+            }
+        })?;
+        Ok(server)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stopping.store(true, Ordering::Release);
+        // The thread may be waiting for a client. If the socket has gone, there is no more to do.
+        let _ = UnixStream::connect(&self.path);
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+fn region_len(index: u32) -> u64 {
+    match index {
+        VFIO_PCI_CONFIG_REGION_INDEX => CONFIG_SIZE,
+        _ => u8::try_from(index).map_or(0, bar_len),
+    }
+}
+
+fn regions() -> Vec<ServerRegion> {
+    let region = |index| {
+        let size = region_len(index);
+        let flags =
+            if size > 0 { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE } else { 0 };
+        let argsz = size_of::<vfio_region_info>() as u32;
+        let region_info = vfio_region_info { argsz, flags, index, size, ..Default::default() };
+        ServerRegion { region_info, sparse_areas: Vec::new(), mmap_fd: None }
+    };
+    (0..VFIO_PCI_NUM_REGIONS).map(region).collect()
+}
+
+fn irqs() -> Vec<IrqInfo> {
+    let irq = |index| {
+        let count = match index {
+            VFIO_PCI_INTX_IRQ_INDEX => 1,
+            VFIO_PCI_MSI_IRQ_INDEX | VFIO_PCI_MSIX_IRQ_INDEX => MSIX_VECTORS as u32,
+            _ => 0,
+        };
+        IrqInfo { index, flags: VFIO_IRQ_INFO_EVENTFD, count }
+    };
+    (0..VFIO_PCI_NUM_IRQS).map(irq).collect()
+}
+
+fn invalid(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, what)
+}
+
+struct Backend {
+    card: Card,
+    /// The client's memory by device and inode. It sends a descriptor with every small mapping.
+    files: HashMap<(u64, u64), Arc<MmapRaw>>,
+}
+
+impl Backend {
+    fn power_off(&mut self) {
+        self.card.operate(|slot| {
+            slot.chip.restart();
+            slot.chip.disconnect();
+            slot.vectors.clear();
+        });
+        self.files.clear();
+    }
+
+    fn map_file(&mut self, file: &File) -> io::Result<Arc<MmapRaw>> {
+        let metadata = file.metadata()?;
+        let identity = (metadata.dev(), metadata.ino());
+        if let Some(known) = self.files.get(&identity).filter(|m| m.len() as u64 == metadata.len())
+        {
+            return Ok(Arc::clone(known));
+        }
+        self.files.retain(|_, mapping| Arc::strong_count(mapping) > 1);
+        let mapping = Arc::new(MmapRaw::map_raw(file)?);
+        self.files.insert(identity, Arc::clone(&mapping));
+        Ok(mapping)
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        self.card.release();
+    }
+}
+
+fn check_access(region: u32, offset: u64, len: usize) -> io::Result<()> {
+    let inside = len > 0 && offset.saturating_add(len as u64) <= region_len(region);
+    if inside { Ok(()) } else { Err(invalid("an access outside its region")) }
+}
+
+impl ServerBackend for Backend {
+    fn region_read(&mut self, region: u32, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        check_access(region, offset, out.len())?;
+        self.card.operate(|slot| match region {
+            // No configuration cycle is this long: the client is taking a copy for its own use.
+            VFIO_PCI_CONFIG_REGION_INDEX if out.len() > 4 => {
+                slot.chip.config.read(offset as u16, out)
+            }
+            VFIO_PCI_CONFIG_REGION_INDEX => slot.chip.config_read(offset as u16, out, slot.clock),
+            bar => slot.chip.bar_read(bar as u8, offset, out, slot.clock),
+        });
+        Ok(())
+    }
+
+    fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
+        check_access(region, offset, data.len())?;
+        self.card.operate(|slot| match region {
+            VFIO_PCI_CONFIG_REGION_INDEX => slot.chip.config_write(offset as u16, data, slot.clock),
+            bar => slot.chip.bar_write(bar as u8, offset, data, slot.clock),
+        });
+        Ok(())
+    }
+
+    fn dma_map(
+        &mut self,
+        flags: DmaMapFlags,
+        offset: u64,
+        address: u64,
+        size: u64,
+        file: Option<File>,
+    ) -> io::Result<()> {
+        // ROM and other devices' registers come without a descriptor, and stay out of reach.
+        let Some(file) = file else { return Ok(()) };
+        let end = address.checked_add(size).filter(|_| size > 0);
+        let end = end.ok_or_else(|| invalid("a mapping that is empty or wraps around"))?;
+        let memory = HostMemory::within(self.map_file(&file)?, offset as usize, size as usize)
+            .ok_or_else(|| invalid("a mapping beyond the end of its file"))?;
+        self.card.operate(|slot| {
+            let bus = &mut slot.chip.core.memory.bus;
+            if bus.overlapping(address..end).next().is_some() {
+                return Err(invalid("a mapping that overlaps another"));
+            }
+            bus.map(address, memory, flags.contains(DmaMapFlags::WRITE));
+            Ok(())
+        })
+    }
+
+    fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
+        let all = flags.contains(DmaUnmapFlags::UNMAP_ALL);
+        let range = if all { 0..u64::MAX } else { address..address.saturating_add(size) };
+        self.card.operate(|slot| slot.chip.unmap(range));
+        Ok(())
+    }
+
+    fn reset(&mut self) -> io::Result<()> {
+        self.card.operate(|slot| slot.chip.restart());
+        Ok(())
+    }
+
+    fn set_irqs(
+        &mut self,
+        index: u32,
+        flags: u32,
+        start: u32,
+        count: u32,
+        eventfds: Vec<File>,
+    ) -> io::Result<()> {
+        if index != VFIO_PCI_MSIX_IRQ_INDEX || flags & VFIO_IRQ_SET_ACTION_TRIGGER == 0 {
+            return Ok(());
+        }
+        let vectors = start as usize..start as usize + count as usize;
+        if vectors.end > MSIX_VECTORS {
+            return Err(invalid("no such MSI-X vector"));
+        }
+        self.card.operate(|slot| {
+            slot.vectors.resize_with(MSIX_VECTORS, || None);
+            if count == 0 {
+                slot.vectors.clear();
+            } else if flags & VFIO_IRQ_SET_DATA_EVENTFD != 0 {
+                // Vectors that come without a descriptor lose theirs.
+                let mut eventfds = eventfds.into_iter();
+                slot.vectors[vectors].fill_with(|| eventfds.next().map(Into::into));
+            }
+        });
+        Ok(())
+    }
+}
