@@ -84,10 +84,10 @@ impl OpenOptions {
         self
     }
 
-    /// Room for this many segments of the translation table. Each memory key takes one, and
-    /// another for every 8 GiB beyond the first 7. The default is one for each key.
+    /// Room for this many segments of the translation table. Registered memory takes one for up to
+    /// 7 GiB, and a queue one for every 32 KiB of its rings. The default is a million.
     pub fn translation_segments(mut self, count: u32) -> Self {
-        self.sizes.translation_segments = Some(count);
+        self.sizes.translation_segments = count;
         self
     }
 

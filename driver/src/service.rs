@@ -20,7 +20,7 @@ const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 struct Service {
     // The agents' queues go before the event queue that they name.
     agents: Agents,
-    events: EventQueue,
+    _events: EventQueue,
     next_health_check: Duration,
     next_step: Duration,
     hca: Arc<Hca>,
@@ -41,14 +41,14 @@ impl Service {
         let now = self.hca.platform().now();
         let interrupted = self.hca.firmware.interrupt.clear();
         if now >= self.next_health_check && self.hca.firmware.stopped().is_none() {
-            self.hca.check_error_buffer();
+            self.hca.firmware.check_error_buffer();
             self.next_health_check = now + HEALTH_INTERVAL;
         }
         if self.hca.announce_failure() {
             return Duration::MAX;
         }
         if interrupted {
-            self.events.dispatch();
+            self.hca.dispatch_events();
         }
         if interrupted || now >= self.next_step {
             self.next_step = self.agents.step(now);
@@ -62,7 +62,8 @@ impl ServiceGuard {
         let events = EventQueue::start(hca)?;
         let agents = Agents::start(hca, with_manager)?;
         let (next_health_check, next_step) = Default::default();
-        let service = Service { agents, events, next_health_check, next_step, hca: hca.clone() };
+        let service =
+            Service { agents, _events: events, next_health_check, next_step, hca: hca.clone() };
         let service = Arc::new(Mutex::new(Some(service)));
         let mut guard = Self { thread: None, stop: Arc::default(), service, hca: hca.clone() };
 

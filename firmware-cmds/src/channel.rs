@@ -34,6 +34,8 @@ pub trait Bus {
     fn output_address(&self) -> u64;
     /// Copies the start of the output mailbox.
     fn read_output(&self, bytes: &mut [u8]);
+    /// Whether firmware has reported a fatal error. It is asked only about a slow command.
+    fn has_crashed(&self) -> bool;
     /// The time since any fixed moment.
     fn now(&self) -> Duration;
     /// Lets about that much time pass.
@@ -58,6 +60,11 @@ impl<B: Bus> Channel<B> {
     /// Takes charge of a command register.
     pub fn new(bus: B) -> Self {
         Self { bus, last_token: 0 }
+    }
+
+    /// The bus that it was given.
+    pub fn bus_mut(&mut self) -> &mut B {
+        &mut self.bus
     }
 
     /// Runs `command` and polls for its end, which needs no interrupt and no other thread.
@@ -137,6 +144,9 @@ impl<B: Bus> Channel<B> {
             }
             if waited >= limit {
                 return Err(expired(limit));
+            }
+            if waited >= LONGEST_PAUSE && self.bus.has_crashed() {
+                return Err(Failure::Crashed);
             }
             self.bus.pause((waited / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }

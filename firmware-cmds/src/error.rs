@@ -31,6 +31,9 @@ pub enum Failure {
     /// The register reads as all ones.
     #[error("got no answer: the card has gone from the bus")]
     CardGone,
+    /// Firmware reported a fatal error while the command was waiting.
+    #[error("got no answer: firmware has crashed")]
+    Crashed,
     /// The input is larger than a mailbox, so the command was not started.
     #[error("was not started: {0} bytes do not fit in a mailbox")]
     InputTooLong(usize),
@@ -39,7 +42,7 @@ pub enum Failure {
 impl Failure {
     /// Whether the card's state is now unknown, so that only a reset makes it usable.
     pub fn is_fatal(self) -> bool {
-        matches!(self, Self::TimedOut(_) | Self::RegisterBusy(_) | Self::CardGone)
+        matches!(self, Self::TimedOut(_) | Self::RegisterBusy(_) | Self::CardGone | Self::Crashed)
     }
 }
 

@@ -22,6 +22,7 @@ struct Register {
     busy_until: Cell<Duration>,
     takes: Duration,
     control_when_done: u32,
+    crashed: bool,
 }
 
 impl Bus for &Register {
@@ -55,6 +56,10 @@ impl Bus for &Register {
 
     fn read_output(&self, bytes: &mut [u8]) {
         bytes[..8].copy_from_slice(&[0x05, 0x04, 0, 1, 0, 0, 0, 2]);
+    }
+
+    fn has_crashed(&self) -> bool {
+        self.crashed
     }
 
     fn now(&self) -> Duration {
@@ -140,6 +145,14 @@ fn a_vanished_card_is_named_at_once() {
     let register = Register { control_when_done: u32::MAX, ..Register::default() };
     assert_eq!(Channel::new(&register).execute(&Nop).unwrap_err().failure, Failure::CardGone);
     assert_eq!(register.now.get(), Duration::ZERO);
+}
+
+#[test]
+fn a_crash_ends_the_wait_early() {
+    let register =
+        Register { takes: Duration::from_secs(3600), crashed: true, ..Register::default() };
+    assert_eq!(Channel::new(&register).execute(&Nop).unwrap_err().failure, Failure::Crashed);
+    assert!(register.now.get() < Duration::from_millis(20));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use zerocopy::transmute;
 
 use crate::platform::sync::Arc;
 use crate::platform::{Doorbells, Entries, Record};
-use crate::ring::completion::{CompletionRing, Outcome};
+use crate::ring::completion::{self, CompletionRing, Outcome};
 use crate::ring::inbox::{Inbox, Queue, QueueId};
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
 use crate::ring::receive::ReceiveRing;
@@ -23,6 +23,13 @@ pub const QP: u32 = 0x405;
 
 /// Stands for a buffer: it has one owner, and loom reports it if it is leaked.
 pub type Held = Arc<u32>;
+
+/// Any request may be left out by `run_unsignaled`.
+impl completion::Held for Held {
+    fn is_signaled(&self) -> bool {
+        false
+    }
+}
 
 pub struct Poster {
     pub ring: Ring,

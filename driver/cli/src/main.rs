@@ -3,6 +3,7 @@
 mod cards;
 mod info;
 mod pingpong;
+mod sim;
 
 use std::error::Error;
 use std::io;
@@ -12,7 +13,7 @@ use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Drives Mellanox InfiniHost InfiniBand cards from userspace, or simulated ones.
 #[derive(Parser)]
@@ -28,17 +29,20 @@ enum Command {
     Info(info::Args),
     /// Bounce messages over a reliable connection, check every byte and show the latency
     Pingpong(pingpong::Args),
+    /// Serve simulated cards over vfio-user, for QEMU
+    Sim(sim::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     log_to_stderr();
     let outcome = match &cli.command {
-        Command::Info(args) => info::run(args),
-        Command::Pingpong(args) => pingpong::run(args),
+        Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Sim(args) => sim::run(args),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // Whoever was reading has seen enough.
         Err(error)
             if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>

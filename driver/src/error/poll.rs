@@ -4,7 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PollError {
-    /// The card wrote a completion that matches no request. It has been skipped.
+    /// The card wrote a completion that matches no request. It has been skipped. If it was meant
+    /// for one, that queue is stuck, and dropping its queue pair brings the requests back.
     #[error("the card completed address {wqe:#x} of queue pair {qp:#x}, where nothing is posted")]
     UnknownRequest {
         /// The queue pair that the card named.
@@ -16,7 +17,8 @@ pub enum PollError {
     /// back as cancelled once their queue pairs are dropped.
     #[error("the completion queue has overrun")]
     Overrun,
-    /// The card has failed, and every request has been handed back.
+    /// The card has failed, and every request has been handed back, unless the card could not be
+    /// cut off from their buffers. Those are leaked.
     #[error("the card has failed and must be opened again")]
     DeviceFailed,
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mthca_abi::card::command::{MadInput, Status};
+use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::PERMISSIVE_LID;
 use mthca_abi::wire::mad::{Attribute, BASE_VERSION, Class, Method, PortInfo, Smp, status};
 use mthca_firmware_cmds::Failure;
@@ -14,55 +15,28 @@ use super::directed;
 use super::manager::Manager;
 use crate::error::{Error, Result};
 use crate::hca::Hca;
-use crate::verbs::{Arrival, Port, ProtectionDomain, SubnetQp};
-
-/// So that a flood on one port starves neither the other nor the health check.
-const PACKETS_PER_STEP: usize = 64;
-const RETRY_AFTER_ERROR: Duration = Duration::from_millis(100);
+use crate::verbs::{Arrival, SubnetQp};
 
 pub struct PortAgent {
     port: u8,
-    qp: SubnetQp,
     manager: Option<Manager>,
     hca: Arc<Hca>,
 }
 
 impl PortAgent {
-    pub fn start(
-        hca: &Arc<Hca>,
-        domain: &ProtectionDomain,
-        port: &Port,
-        with_manager: bool,
-    ) -> Result<Self> {
-        let qp = SubnetQp::start(domain, port)?;
-        let manager = with_manager.then(|| Manager::start(hca, port.number())).transpose()?;
-        Ok(Self { port: port.number(), qp, manager, hca: Arc::clone(hca) })
+    pub fn new(hca: &Arc<Hca>, port: u8, with_manager: bool) -> Result<Self> {
+        let manager = with_manager.then(|| Manager::start(hca, port)).transpose()?;
+        Ok(Self { port, manager, hca: Arc::clone(hca) })
     }
 
     /// Returns when to be called again if no interrupt comes first.
-    pub fn step(&mut self, now: Duration) -> Duration {
-        self.try_step(now).unwrap_or_else(|error| {
-            tracing::warn!(self.port, %error, "subnet management has failed");
-            now + RETRY_AFTER_ERROR
-        })
+    pub fn step(&mut self, qp: &mut SubnetQp, now: Duration) -> Result<Duration> {
+        let more_waiting = qp.receive(|qp, arrival| self.handle(qp, arrival, now))?;
+        let manager_due = self.manager.as_mut().map(|manager| manager.step(qp, now)).transpose()?;
+        Ok(if more_waiting { now } else { manager_due.unwrap_or(Duration::MAX) })
     }
 
-    fn try_step(&mut self, now: Duration) -> Result<Duration> {
-        let mut next = now;
-        for _ in 0..PACKETS_PER_STEP {
-            let Some(arrival) = self.qp.receive()? else {
-                next = Duration::MAX;
-                break;
-            };
-            self.handle(arrival, now)?;
-        }
-        if let Some(manager) = &mut self.manager {
-            next = next.min(manager.step(&mut self.qp, now)?);
-        }
-        Ok(next)
-    }
-
-    fn handle(&mut self, mut arrival: Arrival, now: Duration) -> Result<()> {
+    fn handle(&mut self, qp: &mut SubnetQp, mut arrival: Arrival, now: Duration) -> Result<()> {
         let header = arrival.smp.header;
         let routed_here = match header.class {
             Class::LidRouted => true,
@@ -75,30 +49,28 @@ impl PortAgent {
         }
         let attribute = header.attribute();
         match (header.method, &mut self.manager) {
-            (Method::GetResponse, Some(manager)) => {
-                manager.response(&mut self.qp, &arrival.smp, now)
-            }
+            (Method::GetResponse, Some(manager)) => manager.response(qp, &arrival.smp, now),
             (Method::Get | Method::Set, Some(manager)) if attribute == Attribute::SmInfo => {
-                manager.query(&mut self.qp, arrival, now)
+                manager.query(qp, arrival, now)
             }
             (Method::Get | Method::Set, _) => {
                 let for_firmware =
                     attribute != Attribute::SmInfo && !attribute.is_vendor_specific();
                 if !for_firmware {
-                    return respond(&mut self.qp, &arrival, status::UNSUPPORTED_ATTRIBUTE, [0; 64]);
+                    return respond(qp, &arrival, status::UNSUPPORTED_ATTRIBUTE, [0; 64]);
                 }
                 self.ask_firmware(&arrival)?.map_or(Ok(()), |reply| {
                     let data = with_true_reregister_bit(&arrival.smp, reply.data);
-                    respond(&mut self.qp, &arrival, reply.header.status_code(), data)
+                    respond(qp, &arrival, reply.header.status_code(), data)
                 })
             }
             (Method::TrapRepress, _) => self.ask_firmware(&arrival).map(drop),
             // Our own firmware's.
-            (Method::Trap, _) if arrival.source.lid() == 0 => self.forward_trap(&arrival.smp),
+            (Method::Trap, _) if arrival.source.lid() == 0 => self.forward_trap(qp, &arrival.smp),
             (Method::Trap, Some(_)) => {
                 let mut repress = arrival.smp;
                 repress.header.method = Method::TrapRepress;
-                self.qp.send(&repress, arrival.source.lid(), arrival.source.service_level())
+                qp.send(&repress, arrival.source)
             }
             _ => Ok(()),
         }
@@ -115,11 +87,14 @@ impl PortAgent {
         }
     }
 
-    fn forward_trap(&mut self, trap: &Smp) -> Result<()> {
+    fn forward_trap(&self, qp: &mut SubnetQp, trap: &Smp) -> Result<()> {
         let info = self.hca.port_info(self.port)?;
         match info.sm_lid.get() {
             0 => Ok(()),
-            lid => self.qp.send(trap, lid, info.lanes.sm_service_level()),
+            lid => qp.send(
+                trap,
+                Source::new().with_lid(lid).with_service_level(info.lanes.sm_service_level()),
+            ),
         }
     }
 }
@@ -134,7 +109,7 @@ pub fn respond(qp: &mut SubnetQp, request: &Arrival, status: u16, data: [u8; 64]
         0 => PERMISSIVE_LID,
         lid => lid,
     };
-    qp.send(&response, lid, request.source.service_level())
+    qp.send(&response, request.source.with_lid(lid))
 }
 
 /// Firmware can get this bit of PortInfo wrong. It is clear for a Get, and a Set's is echoed.

@@ -47,6 +47,16 @@ pub struct CqWatch {
 #[derive(Default)]
 pub(super) struct Watches(Mutex<HashMap<u32, Arc<CqWatch>>>);
 
+impl Hca {
+    /// If the card has failed, tells every completion queue and returns `true`.
+    pub fn announce_failure(&self) -> bool {
+        let Some(stopped) = self.firmware.stopped() else { return false };
+        let alert = if stopped.cut_off { Alert::CutOff } else { Alert::Failed };
+        lock(&self.watches.0).values().for_each(|watch| watch.alert(alert));
+        true
+    }
+}
+
 impl KeyedRing {
     pub fn new(hca: &Arc<Hca>, entries: u32) -> Result<(Self, OwnedRing)> {
         let memory = Arc::new(hca.firmware.allocate(entries as usize * ENTRY_SIZE)?);
@@ -117,6 +127,8 @@ impl HardwareCq {
 impl Drop for HardwareCq {
     fn drop(&mut self) {
         self.hca.firmware.reclaim(&DisableCq { number: self.number() });
+        // Its last event must not reach the next queue to have this number.
+        self.hca.dispatch_events();
         self.hca.watches.remove(self.number());
     }
 }
@@ -165,9 +177,5 @@ impl Watches {
         if let Some(watch) = lock(&self.0).get(&number) {
             action(watch);
         }
-    }
-
-    pub fn alert_all(&self, alert: Alert) {
-        lock(&self.0).values().for_each(|watch| watch.alert(alert));
     }
 }

@@ -1,4 +1,4 @@
-//! The card's one event queue, and the watch on its health.
+//! The card's one event queue.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use mthca_abi::card::Number;
 use mthca_abi::card::cq::RingSize;
 use mthca_abi::card::eq::{
-    self, CommandEvent, EqContext, EqFlags, Eqe, EventType, PortEvent, QueueEvent, SPARE_ENTRIES,
+    self, EqContext, EqFlags, Eqe, EventType, PortEvent, QueueEvent, SPARE_ENTRIES,
 };
 use mthca_abi::card::registers::{self, EQ_ARM_LOW, EQ_CONSUMER_STRIDE, REGISTERS_SIZE};
 use mthca_firmware_cmds::commands::{DisableEq, EnableEq, Nop, RouteEvents, UnrouteEvents};
@@ -16,12 +16,11 @@ use super::Hca;
 use super::cq::{CqWatch, KeyedRing};
 use crate::error::{Error, Fault, Result};
 use crate::platform::Deadline;
+use crate::platform::sync::lock;
 use crate::ring::alerts::Alert;
 use crate::ring::owned::OwnedRing;
 
 const INTERRUPT_DEADLINE: Duration = Duration::from_secs(5);
-/// Real cards have 16.
-const MAX_ERROR_DWORDS: usize = 64;
 
 /// Completion events need no routing: each completion queue names its event queue.
 const ROUTED: [EventType; 12] = [
@@ -39,14 +38,19 @@ const ROUTED: [EventType; 12] = [
     EventType::Command,
 ];
 
+/// The event queue exists for as long as this does.
 pub struct EventQueue {
-    ring: OwnedRing,
-    entries: u32,
     routed: u64,
-    arm_register: usize,
-    consumer_register: usize,
     _keyed: KeyedRing,
     hca: Arc<Hca>,
+}
+
+/// The reading end of the event queue, which any thread may drain.
+pub(super) struct EventReader {
+    ring: OwnedRing,
+    entries: u32,
+    arm_register: usize,
+    consumer_register: usize,
 }
 
 impl Hca {
@@ -54,23 +58,27 @@ impl Hca {
         self.profile.eqs.reserved
     }
 
-    /// Stops the card if firmware has reported a fatal error or the card is gone.
-    pub fn check_error_buffer(&self) {
-        let start = registers::offset_of_bus_address(self.firmware_info.error_buffer.get()) & !3;
-        let dwords = (self.firmware_info.error_buffer_dwords.get() as usize).min(MAX_ERROR_DWORDS);
-        let offsets = (start..REGISTERS_SIZE).step_by(4).take(dwords);
-        match offsets.map(|offset| self.platform().read_register(offset)).find(|&word| word != 0) {
-            Some(u32::MAX) => drop(self.firmware.stop(Fault::Gone)),
-            Some(word) => drop(self.firmware.stop(Fault::Catastrophic(word))),
-            None => {}
-        }
+    /// Passes on the events that have come, and asks for the next interrupt.
+    pub fn dispatch_events(&self) {
+        self.drain_events(|event| dispatch(self, event));
     }
 
-    /// If the card has failed, tells every completion queue and returns `true`.
-    pub fn announce_failure(&self) -> bool {
-        let Some(stopped) = self.firmware.stopped() else { return false };
-        self.watches.alert_all(if stopped.cut_off { Alert::CutOff } else { Alert::Failed });
-        true
+    fn drain_events(&self, mut handle: impl FnMut(&Eqe)) {
+        let mut reader = lock(&self.events);
+        let Some(reader) = reader.as_mut().filter(|_| self.firmware.stopped().is_none()) else {
+            return;
+        };
+        let write = |register: usize, value: u32| self.platform().write_register(register, value);
+        // A lap at most. If more is waiting, arming interrupts again at once.
+        for _ in 0..reader.entries {
+            let Some(entry) = reader.ring.peek() else { break };
+            if reader.ring.release().is_multiple_of(SPARE_ENTRIES) {
+                write(reader.consumer_register, reader.ring.position());
+            }
+            handle(&transmute!(entry));
+        }
+        write(reader.consumer_register, reader.ring.position());
+        write(reader.arm_register, 1 << self.eq_number());
     }
 }
 
@@ -106,74 +114,46 @@ impl EventQueue {
         };
         hca.platform().enable_interrupt(&hca.firmware.interrupt)?;
         hca.firmware.run(&EnableEq { number, context: &context })?;
-        let hca = Arc::clone(hca);
-        let mut queue =
-            Self { ring, entries, routed: 0, arm_register, consumer_register, _keyed: keyed, hca };
+        let mut queue = Self { routed: 0, _keyed: keyed, hca: Arc::clone(hca) };
+        *lock(&hca.events) = Some(EventReader { ring, entries, arm_register, consumer_register });
 
         let kinds = ROUTED.iter().map(|kind| 1 << kind.0).sum();
-        queue.hca.firmware.run(&RouteEvents { eq: number, kinds })?;
+        hca.firmware.run(&RouteEvents { eq: number, kinds })?;
         queue.routed = kinds;
-        queue.arm();
-        queue.prove_interrupt()?;
+        hca.dispatch_events();
+        prove_interrupt(hca)?;
         Ok(queue)
-    }
-
-    /// Passes on the events that have come, and asks for the next interrupt.
-    pub fn dispatch(&mut self) {
-        self.drain(dispatch);
-    }
-
-    fn prove_interrupt(&mut self) -> Result<()> {
-        let hca = Arc::clone(&self.hca);
-        let token = hca.firmware.start(&Nop)?;
-        let deadline = Deadline::after(hca.platform(), INTERRUPT_DEADLINE);
-        let mut result = None;
-        while result.is_none() {
-            let left = deadline.remaining().ok_or(Error::NoInterrupt(INTERRUPT_DEADLINE))?;
-            hca.platform().wait(&[&hca.firmware.interrupt], left);
-            if hca.firmware.interrupt.clear() {
-                self.drain(|hca, event| match event.kind {
-                    EventType::Command => {
-                        let data: CommandEvent = transmute!(event.data);
-                        result = result.or(token.result(&data));
-                    }
-                    _ => dispatch(hca, event),
-                });
-            }
-        }
-        Ok(result.unwrap_or(Ok(()))?)
-    }
-
-    fn drain(&mut self, mut handle: impl FnMut(&Hca, &Eqe)) {
-        // A lap at most. If more is waiting, arming interrupts again at once.
-        for _ in 0..self.entries {
-            let Some(entry) = self.ring.peek() else { break };
-            if self.ring.release().is_multiple_of(SPARE_ENTRIES) {
-                self.report_position();
-            }
-            handle(&self.hca, &transmute!(entry));
-        }
-        self.report_position();
-        self.arm();
-    }
-
-    fn report_position(&self) {
-        self.hca.platform().write_register(self.consumer_register, self.ring.position());
-    }
-
-    fn arm(&self) {
-        self.hca.platform().write_register(self.arm_register, 1 << self.hca.eq_number());
     }
 }
 
 impl Drop for EventQueue {
     fn drop(&mut self) {
         let number = self.hca.eq_number();
+        *lock(&self.hca.events) = None;
         if self.routed != 0 {
             self.hca.firmware.reclaim(&UnrouteEvents { eq: number, kinds: self.routed });
         }
         self.hca.firmware.reclaim(&DisableEq { number });
     }
+}
+
+fn prove_interrupt(hca: &Hca) -> Result<()> {
+    let token = hca.firmware.start(&Nop)?;
+    let deadline = Deadline::after(hca.platform(), INTERRUPT_DEADLINE);
+    let mut result = None;
+    while let Some(left) = deadline.remaining() {
+        hca.platform().wait(&[&hca.firmware.interrupt], left);
+        if hca.firmware.interrupt.clear() {
+            hca.drain_events(|event| match event.kind {
+                EventType::Command => result = result.or(token.result(&transmute!(event.data))),
+                _ => dispatch(hca, event),
+            });
+        }
+        if let Some(result) = result {
+            return Ok(result?);
+        }
+    }
+    Err(Error::NoInterrupt(INTERRUPT_DEADLINE))
 }
 
 fn dispatch(hca: &Hca, event: &Eqe) {

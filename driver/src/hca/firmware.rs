@@ -13,6 +13,7 @@ use mthca_firmware_cmds::commands::{
 };
 use mthca_firmware_cmds::{Bus, Channel, Command, CommandError, Failure, Reply, Token};
 
+use super::error_buffer::ErrorBuffer;
 use super::{icm, reset};
 use crate::error::{Error, Fault, Result};
 use crate::platform::sync::lock;
@@ -26,6 +27,7 @@ pub struct Firmware {
     pub interrupt: Signal,
     channel: Mutex<Channel<CommandBus>>,
     failure: OnceLock<Stopped>,
+    error_buffer: ErrorBuffer,
     has_card_memory: bool,
     area: Option<DmaMemory>,
     platform: Arc<dyn Platform>,
@@ -41,6 +43,7 @@ pub struct Stopped {
 struct CommandBus {
     /// The input mailbox, then the output mailbox.
     mailboxes: DmaMemory,
+    error_buffer: ErrorBuffer,
     platform: Arc<dyn Platform>,
 }
 
@@ -48,13 +51,17 @@ impl Firmware {
     /// Gives a freshly reset card's firmware its memory, and starts it.
     pub(super) fn load(platform: Arc<dyn Platform>) -> Result<(Arc<Self>, FirmwareInfo)> {
         let dma = Dma::new(Arc::clone(&platform))?;
-        let bus =
-            CommandBus { mailboxes: dma.allocate(2 * PAGE_SIZE)?, platform: platform.clone() };
+        let bus = CommandBus {
+            mailboxes: dma.allocate(2 * PAGE_SIZE)?,
+            error_buffer: ErrorBuffer::default(),
+            platform: platform.clone(),
+        };
         let mut firmware = Self {
             dma,
             interrupt: Signal::new()?,
             channel: Mutex::new(Channel::new(bus)),
             failure: OnceLock::new(),
+            error_buffer: ErrorBuffer::default(),
             has_card_memory: false,
             area: None,
             platform,
@@ -69,6 +76,8 @@ impl Firmware {
         icm::lend(&firmware, &area, None, |blocks| firmware.run(&MapFirmwareArea { blocks }))?;
         firmware.area = Some(area);
         firmware.run(&RunFirmware)?;
+        firmware.error_buffer = ErrorBuffer::new(&info);
+        lock(&firmware.channel).bus_mut().error_buffer = ErrorBuffer::new(&info);
         Ok((Arc::new(firmware), info))
     }
 
@@ -112,15 +121,26 @@ impl Firmware {
 
     /// Gives the card up and cuts it off from memory. Only the first fault is kept.
     pub fn stop(&self, fault: Fault) -> Stopped {
+        let mut first = None;
         let stopped = *self.failure.get_or_init(|| {
-            tracing::error!(%fault, "stopping the card");
-            if let Err(error) = reset::stop_bus_mastering(self.platform()) {
-                tracing::warn!(%error, "relying on the IOMMU alone to stop the card");
-            }
+            // The error buffer knows the first cause, if it knows any.
+            let fault = self.error_buffer.fault(self.platform()).unwrap_or(fault);
+            first = Some(reset::stop_bus_mastering(self.platform()));
             Stopped { fault, cut_off: self.dma.revoke_all() }
         });
         self.interrupt.raise();
+        // Last, as logging runs the application's code, which may panic.
+        if let Some(bus_mastering_off) = first {
+            tracing::error!(%stopped.fault, ?bus_mastering_off, stopped.cut_off, "stopped the card");
+        }
         stopped
+    }
+
+    /// Stops the card if firmware has reported a fatal error or the card is gone.
+    pub fn check_error_buffer(&self) {
+        if let Some(fault) = self.error_buffer.fault(self.platform()) {
+            self.stop(fault);
+        }
     }
 
     pub fn stopped(&self) -> Option<Stopped> {
@@ -146,8 +166,10 @@ impl Drop for Firmware {
         if self.has_card_memory {
             self.reclaim(&DisableCardMemory);
         }
-        if let Err(error) = reset::stop_bus_mastering(self.platform()) {
-            tracing::warn!(%error, "cannot switch bus mastering off");
+        // Otherwise a failed card would keep its link up, and its firmware running without memory.
+        let reset = self.stopped().map_or(Ok(()), |_| reset::soft_reset(self.platform()));
+        if let Err(error) = reset.and(reset::stop_bus_mastering(self.platform())) {
+            tracing::warn!(%error, "cannot leave the card idle");
         }
     }
 }
@@ -172,6 +194,10 @@ impl Bus for CommandBus {
 
     fn read_output(&self, bytes: &mut [u8]) {
         self.mailboxes.read(PAGE_SIZE, bytes).expect("no reply is longer than a page");
+    }
+
+    fn has_crashed(&self) -> bool {
+        self.error_buffer.fault(&*self.platform).is_some()
     }
 
     fn now(&self) -> Duration {

@@ -107,7 +107,8 @@ impl Drop for Auxiliary {
     }
 }
 
-/// Gives zeroed `memory` to the card through `command`, in blocks that are aligned to their size.
+/// Gives zeroed `memory` to the card through `command`. The card takes only naturally aligned
+/// blocks.
 pub fn lend(
     firmware: &Firmware,
     memory: &DmaMemory,

@@ -67,18 +67,20 @@ impl KeyAccess {
 impl MemoryKey {
     /// A key through which `memory` appears at its bus address.
     pub fn new(hca: &Arc<Hca>, pd: u32, memory: &DmaMemory, access: KeyAccess) -> Result<Self> {
-        Self::enable(hca, pd, memory, memory.iova(), access)
+        // Bus addresses are contiguous, so pages of any size fit. The key's bounds keep the card out
+        // of the rest of the first and last.
+        Self::enable(hca, pd, memory, memory.iova(), log_page_size(memory.len() as u64), access)
     }
 
-    /// A key through which a ring appears at address 0. The memory is from `Firmware::allocate`,
-    /// whose alignment lets the same large pages be used.
+    /// A key through which a page-aligned ring appears at address 0. Its pages are small, as no
+    /// driver is known to have put a ring on large ones.
     pub(super) fn for_ring(
         hca: &Arc<Hca>,
         pd: u32,
         memory: &DmaMemory,
         access: KeyAccess,
     ) -> Result<Self> {
-        Self::enable(hca, pd, memory, 0, access)
+        Self::enable(hca, pd, memory, 0, LOG_SMALLEST_PAGE, access)
     }
 
     fn enable(
@@ -86,12 +88,10 @@ impl MemoryKey {
         pd: u32,
         memory: &DmaMemory,
         start: u64,
+        log_page: u32,
         access: KeyAccess,
     ) -> Result<Self> {
-        // Bus addresses are contiguous, so pages of any size fit. The key's bounds keep the card
-        // out of the rest of the first and last.
         let len = memory.len() as u64;
-        let log_page = log_page_size(len);
         let pages = memory.iova() >> log_page..((memory.iova() + len.max(1) - 1) >> log_page) + 1;
         let segments =
             Segments::allocate(hca, (pages.end - pages.start).div_ceil(ENTRIES_PER_SEGMENT))?;

@@ -3,6 +3,7 @@
 use mthca_abi::card::query::{DeviceLimits, PortLimits};
 use mthca_abi::card::wqe::{self, DatagramSegment, INLINE_HEADER_SIZE, UNIT};
 
+use super::Model;
 use super::profile::Profile;
 use crate::error::{Error, Result};
 
@@ -48,7 +49,7 @@ pub struct Limits {
 impl Limits {
     pub(crate) const MESSAGE_LEN: u32 = 1 << 31;
 
-    pub(super) fn new(card: &DeviceLimits, profile: &Profile) -> Result<Self> {
+    pub(super) fn new(model: Model, card: &DeviceLimits, profile: &Profile) -> Result<Self> {
         let ports = card.ports.count();
         if !(1..=2).contains(&ports) {
             return Err(Error::BadFirmwareReply("number of ports"));
@@ -80,7 +81,12 @@ impl Limits {
             gids: 1 << card.gids.log_max().min(6),
             pkeys: 1 << card.pkeys.log_max().min(7),
             port_abilities: card.ports,
-            static_rates: card.pkeys.static_rates(),
+            static_rates: match card.pkeys.static_rates() {
+                // Old firmware does not say.
+                0 if model == Model::Sinai => 0b1111,
+                0 => 0b11,
+                stated => stated,
+            },
             wqe_size: wqe_size as u32,
         })
     }

@@ -2,6 +2,7 @@
 
 mod cq;
 mod doorbell_records;
+mod error_buffer;
 mod events;
 mod firmware;
 mod icm;
@@ -50,6 +51,7 @@ pub struct Hca {
     qps: Arc<IdTable>,
     keys: keys::KeyTables,
     watches: cq::Watches,
+    events: Mutex<Option<events::EventReader>>,
     random: Mutex<fastrand::Rng>,
     /// Owns the keys of the event and completion rings.
     own_pd: Id,
@@ -73,7 +75,7 @@ impl Hca {
 
         let reported = firmware.run(&QueryLimits)?;
         let profile = Profile::new(model, &reported, sizes)?;
-        let limits = Limits::new(&reported, &profile)?;
+        let limits = Limits::new(model, &reported, &profile)?;
         let icm = Icm::new(&firmware, &profile)?;
         firmware.run(&InitHca { layout: &profile.init_hca() })?;
         let running = Running(Arc::clone(&firmware));
@@ -95,6 +97,7 @@ impl Hca {
             qps: qp::number_table(&profile, random.fork()),
             keys: keys::KeyTables::new(&profile, random.fork()),
             watches: cq::Watches::default(),
+            events: Mutex::default(),
             random: Mutex::new(random),
             records: RecordTable::new(&firmware, &profile),
             profile,

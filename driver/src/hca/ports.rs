@@ -11,14 +11,18 @@ use super::Hca;
 use crate::error::{Error, Result};
 
 impl Hca {
-    /// From now on software must answer every subnet management packet.
-    pub fn claim_qp0(&self) -> Result<()> {
-        let first_number = self.profile.first_special_qp();
-        self.firmware.run(&ClaimSpecialQp { which: SpecialQp::Subnet, first_number })
+    /// From now on software must answer every subnet management packet. QP1 goes with QP0, as no
+    /// driver is known to have left it with firmware.
+    pub fn claim_special_qps(&self) -> Result<()> {
+        let first = self.profile.first_special_qp();
+        self.firmware.run(&ClaimSpecialQp { which: SpecialQp::Subnet, first_number: first })?;
+        self.firmware.run(&ClaimSpecialQp { which: SpecialQp::General, first_number: first + 2 })
     }
 
-    pub fn release_qp0(&self) {
-        self.firmware.reclaim(&ClaimSpecialQp { which: SpecialQp::Subnet, first_number: 0 });
+    pub fn release_special_qps(&self) {
+        for which in [SpecialQp::Subnet, SpecialQp::General] {
+            self.firmware.reclaim(&ClaimSpecialQp { which, first_number: 0 });
+        }
     }
 
     pub fn start_link(&self, port: u8) -> Result<()> {

@@ -18,6 +18,8 @@ pub const SPECIAL_QPS: u32 = 4;
 const OWN_CQS: u32 = 2;
 /// The driver's own: the event ring, and each port's completion ring, work queues and buffers.
 const OWN_KEYS: u32 = 7;
+/// The driver's own, most of them for the largest event ring.
+const OWN_SEGMENTS: u32 = 140;
 const EQS: u32 = 32;
 const PDS: u32 = 1 << 15;
 const MULTICAST_ENTRIES: u32 = 1024;
@@ -34,7 +36,7 @@ pub struct TableSizes {
     pub queue_pairs: u32,
     pub completion_queues: u32,
     pub memory_regions: u32,
-    pub translation_segments: Option<u32>,
+    pub translation_segments: u32,
     pub responder_depth: u32,
 }
 
@@ -77,7 +79,7 @@ impl Default for TableSizes {
             queue_pairs: 3000,
             completion_queues: 3000,
             memory_regions: 8000,
-            translation_segments: None,
+            translation_segments: 1_000_000,
             responder_depth: 4,
         }
     }
@@ -89,11 +91,7 @@ impl TableSizes {
         within("a queue pair count", self.queue_pairs, MAX_OBJECTS)?;
         within("a completion queue count", self.completion_queues, MAX_OBJECTS)?;
         within("a memory region count", self.memory_regions, MAX_OBJECTS)?;
-        within(
-            "a translation table size",
-            self.translation_segments.unwrap_or(0),
-            8 * MAX_OBJECTS,
-        )?;
+        within("a translation table size", self.translation_segments, 8 * MAX_OBJECTS)?;
         within("a responder depth", self.responder_depth, MAX_RESPONDER_DEPTH).map(drop)
     }
 }
@@ -164,7 +162,7 @@ impl Profile {
                 .at_most("a key table", card.eqs.log_max_mpts())?;
         let reserved_mtts = MTT_ENTRY_SIZE << card.translation.log_reserved_mtts();
         let mtt_segments = Table::new(
-            sizes.translation_segments.map_or(mpts.entries, |segments| segments + OWN_KEYS),
+            sizes.translation_segments + OWN_SEGMENTS,
             reserved_mtts.div_ceil(MTT_SEGMENT_SIZE) as u32,
             MTT_SEGMENT_SIZE as u64,
         )?;

@@ -90,8 +90,8 @@ impl Iommu {
 impl State {
     fn allocate(&mut self, len: u64) -> Result<u64> {
         let alignment = len.min(LARGEST_ALIGNMENT).next_power_of_two();
-        let found =
-            self.free.iter_mut().find_map(|f| f.allocate_range_aligned(len, alignment).ok());
+        let mut roomy = self.free.iter_mut().filter(|f| len <= f.initial_range().end);
+        let found = roomy.find_map(|free| free.allocate_range_aligned(len, alignment).ok());
         found.map(|range| range.start).ok_or_else(|| Error::Exhausted {
             what: "bytes of bus address space",
             needed: len,

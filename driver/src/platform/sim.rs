@@ -55,15 +55,13 @@ impl Platform for Simulated {
             return Err(Error::BadFirmwareReply("doorbell page"));
         }
         let function = Arc::clone(&self.0);
-        Ok(match function.bar_memory(BAR_DOORBELLS) {
-            // SAFETY: the page is inside the BAR's memory, which lives as long as the function.
-            Some(bar) => {
-                Doorbells::mapped(unsafe { Mmio::new(bar.add(start), PAGE_SIZE, function) })
-            }
-            None => Doorbells::trapped(Arc::new(move |offset, bytes| {
+        let Some(bar) = function.bar_memory(BAR_DOORBELLS) else {
+            return Ok(Doorbells::trapped(Arc::new(move |offset, bytes| {
                 function.bar_write(BAR_DOORBELLS, (start + offset) as u64, &bytes);
-            })),
-        })
+            })));
+        };
+        // SAFETY: the page is inside the BAR's memory, which lives as long as the function.
+        Ok(Doorbells::mapped(unsafe { Mmio::new(bar.add(start), PAGE_SIZE, function) }))
     }
 
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>> {

@@ -21,6 +21,12 @@ pub struct CompletionRing<T> {
     retiring: VecDeque<Retiring>,
 }
 
+/// What a slot keeps for a request.
+pub trait Held {
+    /// Whether the card will write a CQE for it if it succeeds.
+    fn is_signaled(&self) -> bool;
+}
+
 /// A request that has ended.
 pub struct Polled<T> {
     pub held: T,
@@ -43,7 +49,7 @@ struct Retiring {
     _lease: Lease,
 }
 
-impl<T> CompletionRing<T> {
+impl<T: Held> CompletionRing<T> {
     pub fn new(entries: OwnedRing, record: Record, inbox: Arc<Inbox<T>>) -> Self {
         let alerts = Arc::clone(&inbox.alerts);
         Self { entries, record, alerts, queues: Queues::new(), inbox, retiring: VecDeque::new() }
@@ -74,12 +80,15 @@ impl<T> CompletionRing<T> {
         let distance = queue.slots.distance_to(index_of(queue, &cqe))?;
         if distance > 0 {
             // Unsignalled sends have no entries of their own. This one stays for its own request.
-            let held = is_send.then(|| queue.slots.pop())??;
+            let held = queue.slots.pop_if(|held| !held.is_signaled())?;
             return Some(Polled { held, qp, outcome: Outcome::Sent });
         }
         // The card must see the entry freed before the slot is, or the next request posted there
         // could overrun this queue.
-        let held = queue.slots.pop_after(|| self.record.publish(self.entries.release()))?;
+        let held = queue.slots.pop_if(|_| {
+            self.record.publish(self.entries.release());
+            true
+        })?;
         let outcome = match (cqe.failed(), is_send) {
             (true, _) => Outcome::Failed(cqe.error().syndrome),
             (false, true) => Outcome::Sent,

@@ -145,20 +145,21 @@ impl<T> Consumer<T> {
     /// Takes the oldest value and frees its slot.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
-        self.pop_after(|| ())
+        self.pop_if(|_| true)
     }
 
-    /// Like [`pop`](Self::pop), but runs `before_freeing` before the producer can reuse the slot.
+    /// Like [`pop`](Self::pop), if `agree` says so. It runs before the producer can reuse the slot.
     #[inline(always)]
-    pub fn pop_after(&mut self, before_freeing: impl FnOnce()) -> Option<T> {
+    pub fn pop_if(&mut self, agree: impl FnOnce(&T) -> bool) -> Option<T> {
         if !self.holds_more_than(0) {
             return None;
         }
         let tail = self.tail;
-        before_freeing();
-        // SAFETY: the producer's release of `head` gave us this cell full, and advancing `tail`
-        // keeps it from being read again.
-        let value = self.end.cell(tail).with_mut(|cell| unsafe { cell.read().assume_init() });
+        // SAFETY: the producer's release of `head` gave us this cell full, and if it is read,
+        // advancing `tail` keeps it from being read again.
+        let value = self.end.cell(tail).with_mut(|cell| unsafe {
+            agree((*cell).assume_init_ref()).then(|| cell.read().assume_init())
+        })?;
         self.tail = tail.wrapping_add(1);
         self.end.slots.tail.0.store(tail.wrapping_add(1), Release);
         Some(value)

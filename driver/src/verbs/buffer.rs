@@ -70,6 +70,9 @@ impl ProtectionDomain {
 
     /// Makes a buffer of `memory` where it lies. [`Buffer::into_vec`] gives it back.
     ///
+    /// A process that forks needs Linux 5.12 or later for this. Before that, the next write to such
+    /// memory would part it from the pages that the card has.
+    ///
     /// # Errors
     /// As for [`buffer`](Self::buffer), together with the memory.
     pub fn register(&self, memory: Vec<u8>) -> Result<Buffer, Refused<Vec<u8>, Error>> {

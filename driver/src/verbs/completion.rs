@@ -5,7 +5,7 @@ use mthca_abi::wire::header::BthOpcode;
 
 use super::{Buffer, BufferList};
 use crate::error::WorkError;
-use crate::ring::completion::{Outcome, Polled};
+use crate::ring::completion::{Held, Outcome, Polled};
 
 /// A request that has ended, with its buffers. Every posted request gives exactly one, and those
 /// of one queue come in the order of posting.
@@ -53,6 +53,14 @@ pub(super) struct Posted {
     /// Of a receive, the most that fits.
     pub len: u32,
     pub kind: CompletionKind,
+    pub signaled: bool,
+}
+
+impl Held for Posted {
+    #[inline(always)]
+    fn is_signaled(&self) -> bool {
+        self.signaled
+    }
 }
 
 impl Completion {
@@ -64,7 +72,7 @@ impl Completion {
 
     #[inline(always)]
     pub(super) fn new(Polled { held, qp, outcome }: Polled<Posted>) -> Self {
-        let Posted { tag, buffers, len, kind } = held;
+        let Posted { tag, buffers, len, kind, .. } = held;
         let (result, immediate, source) = (Ok(()), None, Source::new());
         let done = Self { tag, buffers, result, kind, len, immediate, queue_pair: qp, source };
         match outcome {

@@ -39,6 +39,8 @@ impl ProtectionDomain {
 
     /// Makes a region of `memory` where it lies. [`MemoryRegion::into_vec`] gives it back.
     ///
+    /// The note on `fork` at [`register`](Self::register) holds here too.
+    ///
     /// # Errors
     /// As for [`region`](Self::region), together with the memory.
     pub fn register_region<A: Access>(

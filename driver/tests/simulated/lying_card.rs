@@ -33,6 +33,17 @@ fn an_entry_that_matches_no_request_is_an_error_and_takes_no_buffer() {
 }
 
 #[test]
+fn an_entry_cannot_end_an_earlier_request_that_was_signaled() {
+    let bench = Bench::new(Model::Sinai);
+    let mut queues = bench.queues(0);
+    (0..2).for_each(|tag| queues.tx.send(bench.pd.buffer(8).unwrap(), tag).unwrap());
+    let [_, second] = [(); 2].map(|()| queues.next_cqe(true, 0x0a, 8));
+    queues.write(&[second]);
+    assert!(matches!(queues.cq.poll(), Err(PollError::UnknownRequest { .. })));
+    assert!(queues.cq.poll().unwrap().is_none());
+}
+
+#[test]
 fn an_impossible_length_or_opcode_fails_its_receive() {
     let bench = Bench::new(Model::Sinai);
     let mut queues = bench.queues(0);

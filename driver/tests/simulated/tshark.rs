@@ -94,7 +94,7 @@ fn tshark_reads_the_opcodes_addresses_keys_psns_and_syndromes_that_we_mean() {
             expected.extend([write.clone(), vec![0x11, to_a, PSN + 6, 0, 0x20 | 31]]);
             expected.extend([write, vec![0x11, to_a, PSN + 6, 0, ACK]]);
 
-            // The first packet is lost before the capture sees it, so the second draws a sequence NAK.
+            // The first packet is lost after the capture has seen it, so the second draws a sequence NAK.
             let mut lost = false;
             fabric.drop_packets(move |packet| {
                 packet[8] == 0x00 && !std::mem::replace(&mut lost, true)
@@ -102,13 +102,10 @@ fn tshark_reads_the_opcodes_addresses_keys_psns_and_syndromes_that_we_mean() {
             b.post_receive(300, 0);
             a.tx.send(a.buffer(&[2; 300]), 4).unwrap();
             a.succeeds(4);
-            let last = vec![0x02, to_b, PSN + 8, 0];
-            expected.extend([last.clone(), vec![0x11, to_a, PSN + 7, 0, 0x60]]);
-            expected.extend([
-                vec![0x00, to_b, PSN + 7, 0],
-                last,
-                vec![0x11, to_a, PSN + 8, 0, ACK],
-            ]);
+            let message = [vec![0x00, to_b, PSN + 7, 0], vec![0x02, to_b, PSN + 8, 0]];
+            for answer in [vec![0x11, to_a, PSN + 7, 0, 0x60], vec![0x11, to_a, PSN + 8, 0, ACK]] {
+                expected.extend(message.iter().cloned().chain([answer]));
+            }
 
             a.tx.write(a.buffer(b"x"), place.offset(1000), 5).unwrap();
             a.fails(5, WorkError::RemoteAccess);

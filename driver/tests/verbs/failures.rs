@@ -35,19 +35,20 @@ fn a_bad_key_or_range_fails_with_memory_untouched() {
     });
 }
 
+/// A place, and what keeps it there.
+type Target = (RemoteAddress, Box<dyn Send>);
+
 #[test]
 fn a_peer_gets_only_the_access_that_was_given() {
     on_cards(|cards| {
-        let refused = |is_write: bool, place: &dyn Fn(&End) -> (RemoteAddress, Box<dyn Send>)| {
+        let refused = |is_write: bool, place: &dyn Fn(&End) -> Target| {
             let (mut a, b) = cards.connect();
             let (buffer, (place, _kept)) = (a.buffer(b"mine"), place(&b));
             if is_write { a.tx.write(buffer, place, 1) } else { a.tx.read(buffer, place, 1) }
                 .unwrap();
             assert_eq!(bytes(&a.fails(1, WorkError::RemoteAccess)), b"mine");
         };
-        fn kept<A: Send + 'static>(
-            region: mthca::MemoryRegion<A>,
-        ) -> (RemoteAddress, Box<dyn Send>) {
+        fn kept<A: Send + 'static>(region: mthca::MemoryRegion<A>) -> Target {
             (region.remote(), Box::new(region))
         }
         refused(true, &|b| kept(b.pd.region(4, access::Read).unwrap()));

@@ -9,6 +9,7 @@ mod settings;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::PERMISSIVE_LID;
 use mthca_abi::wire::mad::{
     Attribute, Class, Method, NODE_CHANNEL_ADAPTER, NodeInfo, PortCapabilities, PortInfo,
@@ -41,16 +42,27 @@ pub struct Manager {
     due: Duration,
     /// A stranger's SMInfo query, which waits for the sweep that it started.
     query: Option<Arrival>,
+    restart: Restart,
     hca: Arc<Hca>,
 }
 
 #[derive(Default)]
 struct Sweep {
-    transaction: u64,
+    /// The transaction and attribute of the request under way.
+    awaited: (u64, u16),
     requests: u32,
     neighbour: PortInfo,
     /// Once it is settled that we are the master.
     configuring: bool,
+}
+
+/// A link takes up a new MTU or set of lanes only when it starts, so OpenSM restarts it after
+/// changing them. We do that once, in case firmware should forget them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Restart {
+    Unneeded,
+    Due,
+    Done,
 }
 
 impl Manager {
@@ -64,6 +76,7 @@ impl Manager {
             sweep: None,
             due: Duration::ZERO,
             query: None,
+            restart: Restart::Unneeded,
             hca: Arc::clone(hca),
         })
     }
@@ -73,14 +86,17 @@ impl Manager {
         if now < self.due {
             return Ok(self.due);
         }
-        if self.sweep.is_some() {
+        if let Some(unanswered) = &self.sweep {
+            if unanswered.awaited.1 == Attribute::SmInfo.0 {
+                self.enter(SmState::NotActive, "the neighbour has a manager that does not answer");
+            }
             self.end_sweep(qp, now)?;
         } else if self.hca.port_info(self.port)?.link.state() == PortState::Down {
             self.state = SmState::Discovering;
             self.end_sweep(qp, now)?;
         } else {
             self.activity = self.activity.wrapping_add(1);
-            self.ask(qp, Sweep::default(), Method::Get, Attribute::NodeInfo, [0; 64], now)?;
+            self.ask(qp, Sweep::default(), self.get(Attribute::NodeInfo), now)?;
         }
         Ok(self.due)
     }
@@ -100,14 +116,16 @@ impl Manager {
     }
 
     pub fn response(&mut self, qp: &mut SubnetQp, smp: &Smp, now: Duration) -> Result<()> {
-        let awaited = |sweep: &mut Sweep| sweep.transaction == smp.header.transaction.get();
-        let Some(mut sweep) = self.sweep.take_if(awaited) else { return Ok(()) };
+        let answers = (smp.header.transaction.get(), smp.header.attribute().0);
+        let Some(mut sweep) = self.sweep.take_if(|sweep| sweep.awaited == answers) else {
+            return Ok(());
+        };
         let succeeded = smp.header.status_code() == status::OK;
         match smp.header.attribute() {
             Attribute::NodeInfo if succeeded => {
                 let node: NodeInfo = transmute!(smp.data);
                 if node.node_type == NODE_CHANNEL_ADAPTER {
-                    return self.ask(qp, sweep, Method::Get, Attribute::PortInfo, [0; 64], now);
+                    return self.ask(qp, sweep, self.get(Attribute::PortInfo), now);
                 }
                 self.enter(SmState::NotActive, "the neighbour is a switch, which needs OpenSM");
             }
@@ -118,14 +136,8 @@ impl Manager {
                 if sweep.configuring {
                     return self.configure(qp, sweep, now);
                 } else if capabilities.contains(PortCapabilities::IS_SM) {
-                    return self.ask(
-                        qp,
-                        sweep,
-                        Method::Get,
-                        Attribute::SmInfo,
-                        self.sm_info(),
-                        now,
-                    );
+                    let signed = Smp { data: self.sm_info(), ..self.get(Attribute::SmInfo) };
+                    return self.ask(qp, sweep, signed, now);
                 }
                 return self.take_charge(qp, sweep, now);
             }
@@ -153,27 +165,38 @@ impl Manager {
         if sweep.neighbour.link.state() == PortState::Active {
             return self.configure(qp, sweep, now);
         }
-        // Every service level goes on lane 0, the only one that we switch on.
+        // Every service level goes on lane 0, which every link has.
         self.set_own(Attribute::SlToVlTable, [0; 64])?;
-        self.ask(qp, sweep, Method::Set, Attribute::SlToVlTable, [0; 64], now)
+        self.ask(qp, sweep, self.set(Attribute::SlToVlTable, [0; 64]), now)
     }
 
     /// Makes changes until one needs the neighbour's answer, or none is left.
     fn configure(&mut self, qp: &mut SubnetQp, mut sweep: Sweep, now: Duration) -> Result<()> {
         while sweep.requests < MAX_REQUESTS {
-            match settings::next_change(&self.hca.port_info(self.port)?, &sweep.neighbour) {
+            let own = self.hca.port_info(self.port)?;
+            let unrestarted = self.restart == Restart::Unneeded;
+            if unrestarted && settings::link_will_change(&own, &sweep.neighbour) {
+                self.restart = Restart::Due;
+            }
+            match settings::next_change(&own, &sweep.neighbour, self.restart == Restart::Due) {
                 Some(Change::Own(info)) => self.set_own(Attribute::PortInfo, transmute!(info))?,
                 Some(Change::Neighbour(info)) => {
                     return self.ask(
                         qp,
                         sweep,
-                        Method::Set,
-                        Attribute::PortInfo,
-                        transmute!(info),
+                        self.set(Attribute::PortInfo, transmute!(info)),
                         now,
                     );
                 }
-                None => break,
+                Some(Change::Restart(info)) => {
+                    self.restart = Restart::Done;
+                    self.set_own(Attribute::PortInfo, transmute!(info))?;
+                    break;
+                }
+                None => {
+                    self.restart = Restart::Unneeded;
+                    break;
+                }
             }
             sweep.requests += 1;
         }
@@ -186,22 +209,28 @@ impl Manager {
         self.hca.ask(self.port, Smp { data, ..request }).map(drop)
     }
 
+    /// A modifier of 0 means the port by which the request arrives.
+    fn get(&self, attribute: Attribute) -> Smp {
+        directed::to_neighbour(self.port, Method::Get, attribute, 0)
+    }
+
+    fn set(&self, attribute: Attribute, data: [u8; 64]) -> Smp {
+        Smp { data, ..directed::to_neighbour(self.port, Method::Set, attribute, 0) }
+    }
+
     fn ask(
         &mut self,
         qp: &mut SubnetQp,
         sweep: Sweep,
-        method: Method,
-        attribute: Attribute,
-        data: [u8; 64],
+        mut request: Smp,
         now: Duration,
     ) -> Result<()> {
-        // A modifier of 0 means the port by which the request arrives.
-        let mut request = Smp { data, ..directed::to_neighbour(self.port, method, attribute, 0) };
         let transaction = u64::from(self.activity) << 32 | u64::from(sweep.requests);
         request.header.transaction = transaction.into();
-        self.sweep = Some(Sweep { transaction, requests: sweep.requests + 1, ..sweep });
+        let awaited = (transaction, request.header.attribute().0);
+        self.sweep = Some(Sweep { awaited, requests: sweep.requests + 1, ..sweep });
         self.due = now + RESPONSE_DEADLINE;
-        qp.send(&request, PERMISSIVE_LID, 0)
+        qp.send(&request, Source::new().with_lid(PERMISSIVE_LID))
     }
 
     fn end_sweep(&mut self, qp: &mut SubnetQp, now: Duration) -> Result<()> {

@@ -5,18 +5,33 @@ use mthca_abi::wire::mad::{PhysicalState, PortInfo, PortState};
 
 /// About a second, as OpenSM sets it.
 const SUBNET_TIMEOUT: u8 = 18;
-const ONE_DATA_LANE: u8 = 1;
 
 /// A PortInfo to set.
 pub enum Change {
     Own(PortInfo),
     Neighbour(PortInfo),
+    /// Our own, which takes the link down for a moment.
+    Restart(PortInfo),
+}
+
+/// The most that both ports can do: the codes of an MTU and of a number of lanes.
+fn link_settings(own: &PortInfo, neighbour: &PortInfo) -> (u8, u8) {
+    let mtu = own.operation.mtu_cap().min(neighbour.operation.mtu_cap());
+    (mtu, own.lanes.vl_cap().min(neighbour.lanes.vl_cap()))
+}
+
+/// Whether [`next_change`] is going to change the MTU or the lanes of either port.
+pub fn link_will_change(own: &PortInfo, neighbour: &PortInfo) -> bool {
+    [own, neighbour].into_iter().any(|port| {
+        let present = (port.lanes.neighbor_mtu(), port.operation.operational_vls());
+        port.link.state() == PortState::Init && present != link_settings(own, neighbour)
+    })
 }
 
 /// The next step towards two active ports, if any is left.
-pub fn next_change(own: &PortInfo, neighbour: &PortInfo) -> Option<Change> {
+pub fn next_change(own: &PortInfo, neighbour: &PortInfo, restart: bool) -> Option<Change> {
     let (own_lid, neighbour_lid) = choose_lids(own.lid.get(), neighbour.lid.get());
-    let mtu = own.operation.mtu_cap().min(neighbour.operation.mtu_cap());
+    let (mtu, lanes) = link_settings(own, neighbour);
     let addressed = |port: &PortInfo, lid: u16| {
         let mut wanted = unchanged(port);
         wanted.lid = lid.into();
@@ -27,7 +42,7 @@ pub fn next_change(own: &PortInfo, neighbour: &PortInfo) -> Option<Change> {
             wanted.gid_prefix = DEFAULT_GID_PREFIX.into();
             wanted.link.set_lmc(0);
             wanted.lanes.set_neighbor_mtu(mtu);
-            wanted.operation.set_operational_vls(ONE_DATA_LANE);
+            wanted.operation.set_operational_vls(lanes);
             wanted.subnet.set_timeout(SUBNET_TIMEOUT);
         }
         (wanted != unchanged(port)).then_some(wanted)
@@ -41,6 +56,7 @@ pub fn next_change(own: &PortInfo, neighbour: &PortInfo) -> Option<Change> {
     // Ours is the last to be active, so that whoever waits for that can use the link at once.
     (addressed(own, own_lid).map(Change::Own))
         .or(addressed(neighbour, neighbour_lid).map(Change::Neighbour))
+        .or(advanced(own, init, PortState::Down).filter(|_| restart).map(Change::Restart))
         .or(advanced(own, init, armed).map(Change::Own))
         .or(advanced(neighbour, init, armed).map(Change::Neighbour))
         .or(advanced(neighbour, armed, active).map(Change::Neighbour))

@@ -116,9 +116,12 @@ impl Platform for Vfio {
 
     fn write_register(&self, offset: usize, value: u32) {
         barrier::before_register_write();
-        match self.mapped_register(offset) {
-            Some(register) => register.write(value.to_be()),
-            None => tracing::error!(offset, "not writing to the page of the MSI-X table"),
+        if let Some(register) = self.mapped_register(offset) {
+            register.write(value.to_be());
+        } else if let Err(error) =
+            self.file.write_all_at(&value.to_be_bytes(), self.file_offset(0, offset))
+        {
+            tracing::error!(offset, %error, "cannot write a register");
         }
     }
 

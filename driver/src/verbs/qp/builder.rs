@@ -150,12 +150,15 @@ impl<T> QueuePairBuilder<T> {
         let receive = hardware.receive_queue(capacity.receive_segments);
         let cqs = (self.send_cq.hardware.number(), self.receive_cq.hardware.number());
         let mut context: QpContext = hardware.context(service, pd, cqs.0, cqs.1);
-        context.path.port =
-            PathPort::new().with_number(self.port.number()).with_pkey_index(pkey_index);
+        let port = PathPort::new().with_number(self.port.number());
         if service == Service::Mlx {
+            context.path.port = port;
             context.sizes = context.sizes.with_mtu(4).with_log_max_message(11);
+            context.requester.set_signal_all(true);
         }
-        hardware.modify(Transition::Initialise, &context, optional | Optional::PKEY_INDEX)?;
+        let mut initial = context;
+        initial.path.port = port.with_pkey_index(pkey_index);
+        hardware.modify(Transition::Initialise, &initial, optional | Optional::PKEY_INDEX)?;
 
         let (send, send_ring) = Attached::new(send, &self.send_cq, send_room);
         let (receive, receive_ring) = Attached::new(receive, &self.receive_cq, receive_room);

@@ -76,10 +76,10 @@ impl QueuePair<Rc> {
     ) -> Result<(SendQueue<Rc>, ReceiveQueue)> {
         let shared = self.receive.shared();
         let limits = &shared.domain.hca().limits;
-        let mut receiving = self.context;
+        // Each transition carries only its own fields, as with Linux.
+        let (mut receiving, mut sending) = (self.context, self.context);
         set_path(&mut receiving, peer, options, &self.port.info()?, limits)?;
         set_responder(&mut receiving, peer, options, limits)?;
-        let mut sending = receiving;
         sending.send_psn = Number::of(self.psn);
         set_requester(&mut sending, options, limits)?;
 
@@ -197,8 +197,7 @@ fn rate_code(rate: StaticRate, port_mbps: u32, supported: u16) -> u8 {
         StaticRate::Gbps5 => 5000,
         StaticRate::Gbps10 => 10_000,
     };
-    // Every firmware has the first two codes, though old ones do not say so.
-    let mut usable = FRACTIONS.into_iter().filter(|(code, _)| (supported | 0b11) >> code & 1 == 1);
+    let mut usable = FRACTIONS.into_iter().filter(|(code, _)| supported >> code & 1 == 1);
     let slowest = usable.clone().next_back();
     usable.find(|(_, divisor)| port_mbps / divisor <= limit_mbps).or(slowest).map_or(0, |f| f.0)
 }
@@ -224,6 +223,6 @@ mod tests {
         let rates = [StaticRate::Full, StaticRate::Gbps10, StaticRate::Gbps5, StaticRate::Gbps2_5];
         assert_eq!(rates.map(|rate| rate_code(rate, 10_000, 0xf)), [0, 0, 3, 1]);
         assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0xf)), [0, 3, 1, 2]);
-        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0)), [0, 1, 1, 1]);
+        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0b11)), [0, 1, 1, 1]);
     }
 }

@@ -31,7 +31,7 @@ pub struct QueuePair<T> {
     send: SendQueue<T>,
     receive: ReceiveQueue,
     port: Port,
-    /// As the last transition left it.
+    /// The fields that every transition carries.
     context: QpContext,
     psn: u32,
 }

@@ -87,7 +87,7 @@ impl ReceiveQueue {
             #[inline(always)]
             |wqe| {
                 let buffers = destination.write(wqe, true);
-                Posted { tag, buffers, len, kind: CompletionKind::Receive }
+                Posted { tag, buffers, len, kind: CompletionKind::Receive, signaled: true }
             },
         );
         Ok(())

@@ -120,9 +120,10 @@ impl<T> SendQueue<T> {
         let Some(vacancy) = self.ring.vacancy() else {
             return Err(Refused::new(PostError::QueueFull { depth: self.ring.depth() }, payload));
         };
+        let signaled = signaled || vacancy.must_signal();
         let flags = ControlFlags::new()
             .with_always_one(true)
-            .with_signaled(signaled || vacancy.must_signal())
+            .with_signaled(signaled)
             .with_solicited(solicited);
         Ok(vacancy.write(
             O::opcode(immediate.is_some()),
@@ -131,7 +132,7 @@ impl<T> SendQueue<T> {
             |wqe| {
                 wqe.push(Control { flags, immediate: immediate.unwrap_or(0).into() });
                 operation.write(wqe);
-                Posted { tag, buffers: payload.write(wqe, false), len, kind: O::KIND }
+                Posted { tag, buffers: payload.write(wqe, false), len, kind: O::KIND, signaled }
             },
         ))
     }

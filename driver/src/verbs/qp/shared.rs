@@ -1,5 +1,6 @@
 //! What the two halves of a queue pair share, and its destruction.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use mthca_abi::card::qp::QpState;
@@ -67,17 +68,19 @@ impl SharedQp {
 
 impl Drop for SharedQp {
     fn drop(&mut self) {
-        let released = self.hardware.reset();
-        // Each is borrowed, so that the card's queue pair is gone before its completion queues.
+        // Leaked unless the reset is seen to work, and so also by a panic on the way.
+        let posted: Vec<_> = self.queues.iter().map(|queue| Arc::clone(&queue.slots)).collect();
+        let posted = ManuallyDrop::new(posted);
+        if !self.hardware.reset() {
+            tracing::error!("leaking the buffers of a queue pair that cannot be stopped");
+            return;
+        }
+        drop(ManuallyDrop::into_inner(posted));
+        // They are only borrowed, so that the card's queue pair goes before its completion queues.
         for queue in &mut self.queues {
-            if released {
-                let lease = (Arc::clone(&self.hardware.number), queue.reservation.transfer());
-                queue.cq.inbox.retire(queue.id, &queue.slots, Box::new(lease));
-                queue.cq.hardware.watch.wake();
-            } else {
-                tracing::error!("leaking the buffers of a queue pair that cannot be stopped");
-                std::mem::forget(Arc::clone(&queue.slots));
-            }
+            let lease = (Arc::clone(&self.hardware.number), queue.reservation.transfer());
+            queue.cq.inbox.retire(queue.id, &queue.slots, Box::new(lease));
+            queue.cq.hardware.watch.wake();
         }
     }
 }

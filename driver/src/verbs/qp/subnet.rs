@@ -13,12 +13,16 @@ use mthca_firmware_cmds::commands::{ClosePort, Transition};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{QueuePair, QueuePairBuilder};
-use crate::error::{Result, WorkError};
+use crate::error::{Error, Result, WorkError};
 use crate::hca::QpNumber;
 use crate::verbs::completion::Posted;
-use crate::verbs::{BufferPool, CompletionKind, CompletionQueue, Port, ProtectionDomain};
+use crate::verbs::{
+    BufferPool, Completion, CompletionKind, CompletionQueue, Port, ProtectionDomain,
+};
 
 const DEPTH: u32 = 64;
+/// So that a flood on one port starves neither the other nor the health check.
+const COMPLETIONS_PER_CALL: usize = 64;
 /// A receive starts with room for a GRH, though an SMP has none.
 const RECEIVE_LEN: usize = size_of::<Grh>() + MAD_SIZE;
 const HEADERS_LEN: u32 = (size_of::<Packet>() - MAD_SIZE) as u32;
@@ -35,9 +39,13 @@ struct Packet {
 /// A port's QP0. The port's link is up for as long as this lives.
 pub struct SubnetQp {
     qp: QueuePair<()>,
+    // Goes down once the queue pair is reset.
+    _link: Link,
     cq: CompletionQueue,
     pool: BufferPool,
 }
+
+struct Link(Port);
 
 pub struct Arrival {
     pub smp: Smp,
@@ -57,43 +65,49 @@ impl SubnetQp {
 
         qp.modify(Transition::StartReceiving)?;
         domain.hca().start_link(port.number())?;
-        let started = Self { qp, cq, pool };
+        let started = Self { qp, _link: Link(port.clone()), cq, pool };
         started.qp.modify(Transition::StartSending)?;
         Ok(started)
     }
 
-    /// The next packet that has come. If there is none, the next one will interrupt.
-    pub fn receive(&mut self) -> Result<Option<Arrival>> {
+    /// Passes a bounded number of arrivals to `handle`. Returns whether more may be waiting; if
+    /// not, the next one will interrupt.
+    ///
+    /// After [`Error::Work`] or [`Error::Poll`] this queue pair is of no more use.
+    pub fn receive(
+        &mut self,
+        mut handle: impl FnMut(&mut Self, Arrival) -> Result<()>,
+    ) -> Result<bool> {
         let mut armed = false;
-        loop {
-            let Some(mut done) = self.cq.poll()? else {
-                if std::mem::replace(&mut armed, true) {
-                    return Ok(None);
-                }
-                self.cq.arm(ArmCommand::Any);
-                continue;
-            };
-            match (done.kind, done.result, done.buffers.next()) {
-                (CompletionKind::Receive, Ok(()), Some(buffer)) => {
-                    let smp = buffer.get(size_of::<Grh>()..).map(Smp::read_from_bytes);
-                    let smp = smp.and_then(Result::ok);
-                    self.qp.receive.post(buffer, 0)?;
-                    match smp {
-                        Some(smp) => return Ok(Some(Arrival { smp, source: done.source })),
-                        None => tracing::debug!(done.len, "dropping a short management packet"),
-                    }
-                }
-                (_, Ok(()) | Err(WorkError::Flushed), _) => {}
-                (kind, Err(error), _) => {
-                    tracing::warn!(?kind, %error, "a request on QP0 has failed");
-                    self.recover()?;
+        for _ in 0..COMPLETIONS_PER_CALL {
+            match self.cq.poll()? {
+                Some(done) => self.finish(done)?.map_or(Ok(()), |arrival| handle(self, arrival))?,
+                None if armed => return Ok(false),
+                None => {
+                    self.cq.arm(ArmCommand::Any);
+                    armed = true;
                 }
             }
         }
+        Ok(true)
     }
 
-    /// Sends `smp`, or drops it if the queue is full. Whoever waits for it will ask again.
-    pub fn send(&mut self, smp: &Smp, destination_lid: u16, service_level: u8) -> Result<()> {
+    fn finish(&mut self, mut done: Completion) -> Result<Option<Arrival>> {
+        if let Err(error) = done.result {
+            self.recover(error)?;
+        }
+        let (CompletionKind::Receive, Some(buffer)) = (done.kind, done.buffers.next()) else {
+            return Ok(None);
+        };
+        // A packet of any other length is dropped.
+        let smp = buffer.get(size_of::<Grh>()..).and_then(|bytes| Smp::read_from_bytes(bytes).ok());
+        self.qp.receive.post(buffer, 0)?;
+        Ok(smp.map(|smp| Arrival { smp, source: done.source }))
+    }
+
+    /// Sends `smp` to the LID in `to`, by its service level and from its path bits. If the queue is
+    /// full the packet is dropped, and whoever waits for it will ask again.
+    pub fn send(&mut self, smp: &Smp, to: Source) -> Result<()> {
         let (Ok(mut buffer), Some(vacancy)) = (self.pool.take(), self.qp.send.ring.vacancy())
         else {
             tracing::warn!("dropping a management packet, as QP0 is full");
@@ -101,35 +115,38 @@ impl SubnetQp {
         };
         let psn = self.qp.psn;
         self.qp.psn = (psn + 1) % (1 << 24);
-        buffer.set_contents(Packet::new(smp, destination_lid, service_level, psn).as_bytes())?;
+        buffer.set_contents(Packet::new(smp, to, psn).as_bytes())?;
 
         let flags = MlxFlags::new()
             .with_signaled(true)
             .with_vl15(true)
-            .with_service_level(service_level)
-            .with_keep_source_lid(destination_lid == PERMISSIVE_LID);
+            .with_service_level(to.service_level())
+            .with_keep_source_lid(to.lid() == PERMISSIVE_LID);
         let written = vacancy.write(WqeOpcode::Send, false, |wqe| {
             let (address, key) = (buffer.address(), buffer.local_key());
-            wqe.push(MlxControl {
-                flags,
-                destination_lid: destination_lid.into(),
-                variant_crc: 0.into(),
-            });
+            wqe.push(MlxControl { flags, destination_lid: to.lid().into(), variant_crc: 0.into() });
             wqe.push(DataSegment::new(address, HEADERS_LEN, key));
             wqe.push(DataSegment::new(address + u64::from(HEADERS_LEN), MAD_SIZE as u32, key));
             wqe.push_inline(&[0; INVARIANT_CRC_SIZE]);
-            Posted { tag: 0, buffers: buffer.into(), len: 0, kind: CompletionKind::Send }
+            Posted {
+                tag: 0,
+                buffers: buffer.into(),
+                len: 0,
+                kind: CompletionKind::Send,
+                signaled: true,
+            }
         });
         self.qp.send.ring.ring(written, 1);
         Ok(())
     }
 
-    /// A failed send stops the send queue until it is told to go on.
-    fn recover(&self) -> Result<()> {
-        if self.qp.receive.shared().hardware.state()? == QpState::SendQueueError {
-            self.qp.modify(Transition::ResumeAfterError)?;
+    fn recover(&self, error: WorkError) -> Result<()> {
+        tracing::warn!(%error, "a request on QP0 has failed");
+        match self.qp.receive.shared().hardware.state()? {
+            QpState::ReadyToSend => Ok(()),
+            QpState::SendQueueError => self.qp.modify(Transition::ResumeAfterError),
+            _ => Err(Error::Work(error)),
         }
-        Ok(())
     }
 }
 
@@ -139,25 +156,28 @@ impl QueuePair<()> {
     }
 }
 
-impl Drop for SubnetQp {
+impl Drop for Link {
     fn drop(&mut self) {
-        let port = &self.qp.port;
-        port.context.hca.firmware.reclaim(&ClosePort { port: port.number() });
+        self.0.context.hca.firmware.reclaim(&ClosePort { port: self.0.number() });
     }
 }
 
 impl Packet {
-    fn new(smp: &Smp, destination_lid: u16, service_level: u8, psn: u32) -> Self {
+    fn new(smp: &Smp, to: Source, psn: u32) -> Self {
         let lrh = Lrh {
             route: LrhRoute::new()
                 .with_lane(MANAGEMENT_LANE)
-                .with_service_level(service_level)
+                .with_service_level(to.service_level())
                 .with_next_header(NextHeader::Bth)
-                .with_destination_lid(destination_lid),
+                .with_destination_lid(to.lid()),
             source: LrhSource::new()
                 .with_dwords(((size_of::<Self>() + INVARIANT_CRC_SIZE) / 4) as u16)
-                // Otherwise the card fills in the port's LID.
-                .with_lid(if destination_lid == PERMISSIVE_LID { PERMISSIVE_LID } else { 0 }),
+                // Otherwise the card fills in the rest of the port's LID.
+                .with_lid(if to.lid() == PERMISSIVE_LID {
+                    PERMISSIVE_LID
+                } else {
+                    to.path_bits().into()
+                }),
         };
         let bth = Bth {
             // Nobody checks the P_Key of a packet for QP0.
