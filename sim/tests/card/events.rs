@@ -1,0 +1,121 @@
+//! Arming, interrupts, overrun and port events.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use mthca_abi::card::doorbell::ArmCommand;
+use mthca_abi::card::eq::EventType;
+use mthca_abi::card::wqe::{Control, WqeOpcode};
+use mthca_abi::wire::mad::{PortState, status};
+use mthca_sim::Fabric;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::host::*;
+use crate::queues::*;
+
+fn complete_one(node: &Node) {
+    node.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
+    node.wait();
+}
+
+#[test]
+fn an_arm_gives_one_event_and_misses_no_completion() {
+    let node = Node::looped();
+    node.arm(ArmCommand::Any, 1);
+    assert_eq!(node.events(), []);
+    (0..2).for_each(|_| complete_one(&node));
+    assert_eq!(node.events(), [EventType::Completion]);
+
+    node.arm(ArmCommand::Any, 1);
+    assert_eq!(node.events(), [], "the old sequence number is ignored");
+    node.arm(ArmCommand::Any, 2);
+    assert_eq!(node.events(), [EventType::Completion], "completions are waiting");
+    node.assert_clean();
+}
+
+#[test]
+fn a_solicited_arm_waits_for_the_solicited_bit() {
+    let node = Node::looped();
+    node.arm(ArmCommand::Solicited, 1);
+    for solicited in [false, true] {
+        node.receive(DATA, 1);
+        let control = Control { flags: SIGNALED.with_solicited(solicited), ..Control::default() };
+        node.ring(node.write_send(QP, (WqeOpcode::Send, false), control, &[]));
+        assert_eq!(node.events().len(), usize::from(solicited));
+    }
+}
+
+#[test]
+fn an_overrun_is_an_event_and_no_violation() {
+    let node = Node::looped();
+    (1..ENTRIES).for_each(|_| complete_one(&node));
+    assert_eq!(node.events(), []);
+    complete_one(&node);
+    assert_eq!(node.events(), [EventType::CqError, EventType::QpFatal]);
+    assert_eq!(node.results(), [Ok(0); ENTRIES as usize - 1]);
+    node.assert_clean();
+}
+
+#[test]
+fn an_eq_interrupts_once_until_it_is_armed_again() {
+    let node = Node::looped();
+    let vector = eventfd(0, EventfdFlags::NONBLOCK).unwrap();
+    node.function.set_msix(vec![vector.try_clone().unwrap()]).unwrap();
+    let interrupts = || {
+        let mut count = [0; 8];
+        rustix::io::read(&vector, &mut count).map_or(0, |_| u64::from_ne_bytes(count))
+    };
+    complete_one(&node);
+    (1..=3).for_each(|sequence| node.arm(ArmCommand::Any, sequence));
+    assert_eq!(interrupts(), 1);
+    node.write_register(EQ_ARM, 1 << EQ);
+    assert_eq!(interrupts(), 1, "events are waiting");
+    assert_eq!(node.events().len(), 3);
+    node.write_register(EQ_ARM, 1 << EQ);
+    assert_eq!(interrupts(), 0);
+}
+
+#[test]
+fn hooks_run_after_an_interrupt_and_every_ten_milliseconds() {
+    let node = Node::looped();
+    node.function.set_msix(vec![eventfd(0, EventfdFlags::NONBLOCK).unwrap()]).unwrap();
+    node.fabric.advance(Duration::ZERO);
+    let calls = Arc::new(AtomicU32::new(0));
+    let counter = Arc::clone(&calls);
+    node.function.set_service_hook(Some(Arc::new(move || {
+        counter.fetch_add(1, Ordering::Relaxed);
+    })));
+    node.fabric.advance(Duration::from_millis(100));
+    assert_eq!(calls.swap(0, Ordering::Relaxed), 10);
+
+    node.arm(ArmCommand::Any, 1);
+    node.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
+    let start = node.function.now();
+    node.function.idle(Duration::from_secs(1));
+    assert!(node.function.now() - start < Duration::from_millis(1));
+    assert_eq!(calls.swap(0, Ordering::Relaxed), 1);
+
+    node.wait();
+    assert_eq!(calls.load(Ordering::Relaxed), 0, "sleeping calls no hook");
+}
+
+#[test]
+fn a_port_goes_active_only_by_way_of_armed() {
+    let [a, b] = Node::linked(Fabric::builder().stepped());
+    let state = |node: &Node| node.port_info().link.state();
+    assert_eq!((a.events(), state(&a)), (vec![], PortState::Init));
+    assert_eq!(a.set_port(1, PortState::Active), status::INVALID_VALUE);
+    assert_eq!([PortState::Armed, PortState::Active].map(|to| a.set_port(1, to)), [status::OK; 2]);
+    assert_eq!((a.events(), state(&a)), (vec![EventType::PortChange], PortState::Active));
+
+    a.fabric.set_cable(false);
+    assert_eq!((a.events(), state(&a)), (vec![EventType::PortChange], PortState::Down));
+    a.fabric.set_cable(true);
+    assert_eq!((a.events(), state(&a)), (vec![], PortState::Init));
+
+    a.set_port(1, PortState::Armed);
+    b.set_port(2, PortState::Down);
+    assert_eq!([state(&a), state(&b)], [PortState::Init; 2], "the link trains again");
+    a.assert_clean();
+}

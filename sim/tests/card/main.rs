@@ -1,0 +1,12 @@
+//! The simulator at register level, driven by a small host that can be made to misbehave.
+
+mod events;
+mod host;
+mod noise;
+mod platform;
+mod queues;
+mod ram;
+#[cfg(feature = "vfio-user")]
+mod server;
+mod transport;
+mod violations;

@@ -1,0 +1,34 @@
+//! The vfio-user server, short of booting Linux on it.
+
+use std::io::ErrorKind;
+
+use mthca_sim::{Fabric, Model, Server};
+use vfio_user::Client;
+
+const CONFIG: u32 = 7;
+
+#[test]
+fn each_client_finds_a_fresh_card_and_the_socket_goes_at_the_end() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("card");
+    let fabric = Fabric::builder().card(Model::Arbel).card(Model::Sinai).build().unwrap();
+    let start = |index| Server::start(fabric.card(index).unwrap(), &path);
+    let server = start(0).unwrap();
+    assert_eq!(start(0).unwrap_err().kind(), ErrorKind::ResourceBusy);
+    assert_eq!(start(1).unwrap_err().kind(), ErrorKind::AddrInUse);
+    assert!(fabric.card(1).unwrap().attach().is_ok());
+
+    for _ in 0..2 {
+        let mut client = Client::new(&path).unwrap();
+        assert_eq!([0, 2].map(|bar| client.region(bar).unwrap().size), [1 << 20, 8 << 20]);
+        let mut header = [0; 6];
+        client.region_read(CONFIG, 0, &mut header).unwrap();
+        assert_eq!(header, [0xb3, 0x15, 0x82, 0x62, 0, 0]);
+        client.region_write(CONFIG, 4, &[6, 0]).unwrap();
+        client.region_read(CONFIG, 4, &mut header[4..]).unwrap();
+        assert_eq!(header[4..], [6, 0]);
+    }
+    drop(server);
+    assert!(!path.exists());
+    assert_eq!(fabric.violations(), []);
+}
