@@ -140,6 +140,10 @@ pub mod modifier {
     pub const MAD_HAS_ORIGIN: u8 = 4;
     /// MAP_EQ, in-modifier: stop sending these events to the queue.
     pub const EQ_UNMAP: u32 = 1 << 31;
+    /// RTS2SQD_QP, in-modifier: raise an event once the send queue has drained.
+    pub const DRAINED_EVENT: u32 = 1 << 31;
+    /// RESIZE_CQ: software copies the unpolled completions.
+    pub const RESIZE_BY_SOFTWARE: u8 = 1;
     /// NOP, in-modifier: finish at once.
     pub const NOP_AT_ONCE: u32 = 0x1f;
 }

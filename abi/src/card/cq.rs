@@ -31,6 +31,16 @@ layout! {
         0x3c => pub reserved: U32,
     }
 
+    /// The input of RESIZE_CQ. The UAR in `size` is left zero.
+    pub struct ResizeCq: 64 {
+        0x00 => pub reserved0: U32,
+        0x04 => pub start: U64,
+        0x0c => pub size: RingSize,
+        0x10 => pub reserved1: [u8; 12],
+        0x1c => pub key: U32,
+        0x20 => pub reserved2: [u8; 32],
+    }
+
     /// A completion.
     pub struct Cqe: 32 {
         0x00 => pub qp: Number,

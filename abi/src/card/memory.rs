@@ -9,6 +9,7 @@ pub const MTT_PRESENT: u64 = 1;
 pub const MTT_ENTRY_SIZE: usize = 8;
 /// MTT entries are allotted in segments of this many bytes.
 pub const MTT_SEGMENT_SIZE: usize = 64;
+pub const MTTS_PER_COMMAND: usize = 510;
 
 /// The MPT status in which software owns the entry, and which SW2HW_MPT is given.
 pub const MPT_OWNED_BY_SOFTWARE: u8 = 0xf;
@@ -31,6 +32,15 @@ layout! {
         /// Absolute, as Linux gives it; the manufacturer's header calls it relative to the table.
         0x2c => pub mtt_address: U64,
         0x34 => pub reserved: [u8; 12],
+    }
+
+    /// The input of WRITE_MTT. The in-modifier counts the entries, and is even: an odd number is
+    /// padded with a zero entry, which is written too.
+    pub struct WriteMtt: 0x1000 {
+        /// Of the first entry, the table's base included.
+        0x00 => pub address: U64,
+        0x08 => pub reserved: U64,
+        0x10 => pub entries: [U64; MTTS_PER_COMMAND],
     }
 }
 

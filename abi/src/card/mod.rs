@@ -9,10 +9,13 @@ pub mod doorbell;
 pub mod eq;
 pub mod init;
 pub mod memory;
+pub mod multicast;
 pub mod pci;
 pub mod qp;
 pub mod query;
 pub mod registers;
+pub mod srq;
+pub mod tavor;
 pub mod wqe;
 
 /// The unit of context memory, firmware memory, mailboxes and doorbell pages.

@@ -227,6 +227,11 @@ bitflags::bitflags! {
     }
 }
 
+impl CardMemory {
+    /// The bit of `info` that says that there is no BAR 4.
+    pub const HIDDEN: u8 = 1 << 4;
+}
+
 impl AdapterInfo {
     /// The board ID as NUL-padded text. Topspin's cards keep theirs in the vendor data.
     pub fn board_id_text(&self) -> [u8; 16] {

@@ -25,6 +25,14 @@ pub const fn offset_of_bus_address(address: u64) -> usize {
     (address % REGISTERS_SIZE as u64) as usize
 }
 
+/// Tavor: from the event cause register, or its clear, to the dword in which bit `n` is queue `n`.
+pub const EVENT_CAUSE_LOW: usize = 4;
+
+/// The dword, from the start of the 64-bit interrupt-clear register, and the value that lower INTx.
+pub const fn interrupt_clear(pin: u8) -> (usize, u32) {
+    (if pin < 32 { 4 } else { 0 }, 1 << (pin % 32))
+}
+
 /// Mem-free: from the arm base to the dword in which bit `n` arms event queue `n`.
 pub const EQ_ARM_LOW: usize = 4;
 /// Mem-free: the distance between the consumer-index registers of two event queues.

@@ -77,6 +77,30 @@ layout! {
         0x24 => pub qkey: U32,
         0x28 => pub reserved: U64,
     }
+
+    /// A datagram's destination on Tavor, which reads the vector when the send runs.
+    pub struct TavorDatagramSegment: 48 {
+        0x00 => pub reserved0: U32,
+        0x04 => pub address_key: U32,
+        /// Of an [`AddressVector`], aligned to its size.
+        0x08 => pub address: U64,
+        0x10 => pub reserved1: [u8; 16],
+        0x20 => pub remote_qp: Number,
+        0x24 => pub qkey: U32,
+        0x28 => pub reserved2: U64,
+    }
+
+    /// Binds a window to part of a region. Both keys are as in any WQE.
+    pub struct BindSegment: 32 {
+        0x00 => pub access: BindAccess,
+        0x04 => pub reserved: U32,
+        /// Its index names the window.
+        0x08 => pub new_key: U32,
+        0x0c => pub region_key: U32,
+        0x10 => pub address: U64,
+        /// 0 unbinds.
+        0x18 => pub length: U64,
+    }
 }
 
 dword! {
@@ -117,6 +141,13 @@ dword! {
         pub keep_source_lid: bool,
         pub vl15: bool,
         #[bits(14)] __: u16,
+    }
+
+    pub struct BindAccess {
+        #[bits(29)] __: u32,
+        pub remote_read: bool,
+        pub remote_write: bool,
+        pub atomic: bool,
     }
 
     pub struct AddressOwner {

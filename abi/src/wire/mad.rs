@@ -48,6 +48,12 @@ layout! {
         0x14 => pub modifier: U32,
     }
 
+    /// A MAD of any class.
+    pub struct Mad: 256 {
+        0x00 => pub header: MadHeader,
+        0x18 => pub data: [u8; 232],
+    }
+
     /// A subnet management packet. A LID-routed one leaves the LIDs and paths zero.
     pub struct Smp: 256 {
         0x00 => pub header: MadHeader,
