@@ -40,6 +40,9 @@ pub struct Args {
     /// Seconds to wait for the link, the server and each message
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
+    /// Leave it to another subnet manager to activate the port
+    #[arg(long)]
+    no_subnet_manager: bool,
     /// Write the packets of simulated cards to a file that Wireshark opens
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -61,7 +64,9 @@ pub fn run(args: &Args) -> Result<()> {
         None
     };
 
-    let cards = args.cards.open(&OpenOptions::new().subnet_manager(true), args.pcap.as_deref())?;
+    let cards = args
+        .cards
+        .open(&OpenOptions::new().subnet_manager(!args.no_subnet_manager), args.pcap.as_deref())?;
     let mut report = Report::new(&cards, args.size, args.iters)?;
     let outcome = match rendezvous {
         Some(rendezvous) => one_end(&cards.devices[0], rendezvous, settings, &mut report),
