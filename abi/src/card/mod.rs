@@ -10,6 +10,7 @@ pub mod eq;
 pub mod init;
 pub mod memory;
 pub mod multicast;
+mod packed;
 pub mod pci;
 pub mod qp;
 pub mod query;
