@@ -40,6 +40,11 @@ impl HostMemory {
         fits.then_some(Self { start, len, _mapping: Some(mapping) })
     }
 
+    /// Zeroed memory of the simulator's own.
+    pub fn allocate(len: usize) -> Option<Self> {
+        Self::within(Arc::new(memmap2::MmapMut::map_anon(len).ok()?.into()), 0, len)
+    }
+
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }
@@ -93,6 +98,8 @@ struct Mapping {
 pub(crate) struct Iommu {
     mappings: BTreeMap<u64, Mapping>,
     pub bus_master: bool,
+    /// The card's own memory and its bus address. Accesses to it never leave the card.
+    pub card_memory: Option<(u64, HostMemory)>,
 }
 
 impl Iommu {
@@ -125,6 +132,13 @@ impl Iommu {
         writing: bool,
         mut visit: impl FnMut(&HostMemory, usize, Range<usize>),
     ) -> Checked {
+        if let Some((start, memory)) = &self.card_memory
+            && let Some(offset) = address.checked_sub(*start)
+            && offset.saturating_add(len as u64) <= memory.len as u64
+        {
+            visit(memory, offset as usize, 0..len);
+            return Ok(());
+        }
         require!(self.bus_master, BusMasterOff, "DMA at {address:#x}");
         let mut done = 0;
         while done < len {

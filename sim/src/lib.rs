@@ -20,8 +20,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Modelled: the mem-free cards, with reliable connections, QP0, QP1 and MSI-X. Asking for anything
-//! else that the cards advertise is reported as [`Rule::NotModelled`].
+//! All four cards are modelled, with everything that Linux's driver uses and with memory windows.
+//! Asking for anything else, such as a raw queue pair, is reported as [`Rule::NotModelled`].
 
 #[macro_use]
 mod violation;

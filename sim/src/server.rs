@@ -13,7 +13,8 @@ use std::{io, thread};
 
 use memmap2::MmapRaw;
 use vfio_bindings::bindings::vfio::{
-    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_IRQ_SET_DATA_EVENTFD,
+    VFIO_IRQ_INFO_AUTOMASKED, VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_INFO_MASKABLE,
+    VFIO_IRQ_SET_ACTION_MASK, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_IRQ_SET_DATA_EVENTFD,
     VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_INTX_IRQ_INDEX, VFIO_PCI_MSI_IRQ_INDEX,
     VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ,
     VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
@@ -21,11 +22,13 @@ use vfio_bindings::bindings::vfio::{
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
 
 use crate::Card;
-use crate::chip::config::bar_len;
+use crate::model::Spec;
+
 use crate::chip::limits::MSIX_VECTORS;
 use crate::dma::HostMemory;
 
-const CONFIG_SIZE: u64 = 4096;
+const CONFIG_SIZE: u64 = 256;
+const EXPRESS_CONFIG_SIZE: u64 = 4096;
 
 /// A socket on which one client at a time can own a card. Each finds it just powered on.
 ///
@@ -40,7 +43,8 @@ impl Server {
     /// Starts a thread that serves `card` at `path`. Fails if the card or the path is in use.
     pub fn start(card: Card, path: &Path) -> io::Result<Self> {
         card.claim().map_err(|busy| io::Error::new(io::ErrorKind::ResourceBusy, busy))?;
-        let mut backend = Backend { card, files: HashMap::new() };
+        let spec = card.spec();
+        let mut backend = Backend { card, spec, files: HashMap::new() };
         let listener = UnixListener::bind(path).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
         })?;
@@ -48,7 +52,7 @@ impl Server {
         let stopping = Arc::clone(&server.stopping);
         thread::Builder::new().name("mthca-vfio-user".into()).spawn(move || {
             let protocol =
-                vfio_user::Server::from_owned_fd(listener.into(), true, irqs(), regions());
+                vfio_user::Server::from_owned_fd(listener.into(), true, irqs(), regions(spec));
             while !stopping.load(Ordering::Acquire) {
                 match protocol.run(&mut backend) {
                     Err(vfio_user::Error::SocketAccept(error)) => {
@@ -73,16 +77,17 @@ impl Drop for Server {
     }
 }
 
-fn region_len(index: u32) -> u64 {
+fn region_len(spec: Spec, index: u32) -> u64 {
     match index {
+        VFIO_PCI_CONFIG_REGION_INDEX if spec.device_control().is_some() => EXPRESS_CONFIG_SIZE,
         VFIO_PCI_CONFIG_REGION_INDEX => CONFIG_SIZE,
-        _ => u8::try_from(index).map_or(0, bar_len),
+        _ => u8::try_from(index).map_or(0, |bar| spec.bar_len(bar)),
     }
 }
 
-fn regions() -> Vec<ServerRegion> {
+fn regions(spec: Spec) -> Vec<ServerRegion> {
     let region = |index| {
-        let size = region_len(index);
+        let size = region_len(spec, index);
         let flags =
             if size > 0 { VFIO_REGION_INFO_FLAG_READ | VFIO_REGION_INFO_FLAG_WRITE } else { 0 };
         let argsz = size_of::<vfio_region_info>() as u32;
@@ -99,7 +104,12 @@ fn irqs() -> Vec<IrqInfo> {
             VFIO_PCI_MSI_IRQ_INDEX | VFIO_PCI_MSIX_IRQ_INDEX => MSIX_VECTORS as u32,
             _ => 0,
         };
-        IrqInfo { index, flags: VFIO_IRQ_INFO_EVENTFD, count }
+        let masking = if index == VFIO_PCI_INTX_IRQ_INDEX {
+            VFIO_IRQ_INFO_MASKABLE | VFIO_IRQ_INFO_AUTOMASKED
+        } else {
+            0
+        };
+        IrqInfo { index, flags: VFIO_IRQ_INFO_EVENTFD | masking, count }
     };
     (0..VFIO_PCI_NUM_IRQS).map(irq).collect()
 }
@@ -110,6 +120,7 @@ fn invalid(what: &str) -> io::Error {
 
 struct Backend {
     card: Card,
+    spec: Spec,
     /// The client's memory by device and inode. It sends a descriptor with every small mapping.
     files: HashMap<(u64, u64), Arc<MmapRaw>>,
 }
@@ -119,7 +130,7 @@ impl Backend {
         self.card.operate(|slot| {
             slot.chip.restart();
             slot.chip.disconnect();
-            slot.vectors.clear();
+            slot.forget_interrupts();
         });
         self.files.clear();
     }
@@ -144,14 +155,14 @@ impl Drop for Backend {
     }
 }
 
-fn check_access(region: u32, offset: u64, len: usize) -> io::Result<()> {
-    let inside = len > 0 && offset.saturating_add(len as u64) <= region_len(region);
+fn check_access(spec: Spec, region: u32, offset: u64, len: usize) -> io::Result<()> {
+    let inside = len > 0 && offset.saturating_add(len as u64) <= region_len(spec, region);
     if inside { Ok(()) } else { Err(invalid("an access outside its region")) }
 }
 
 impl ServerBackend for Backend {
     fn region_read(&mut self, region: u32, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        check_access(region, offset, out.len())?;
+        check_access(self.spec, region, offset, out.len())?;
         self.card.operate(|slot| match region {
             // No configuration cycle is this long: the client is taking a copy for its own use.
             VFIO_PCI_CONFIG_REGION_INDEX if out.len() > 4 => {
@@ -164,7 +175,7 @@ impl ServerBackend for Backend {
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
-        check_access(region, offset, data.len())?;
+        check_access(self.spec, region, offset, data.len())?;
         self.card.operate(|slot| match region {
             VFIO_PCI_CONFIG_REGION_INDEX => slot.chip.config_write(offset as u16, data, slot.clock),
             bar => slot.chip.bar_write(bar as u8, offset, data, slot.clock),
@@ -186,14 +197,9 @@ impl ServerBackend for Backend {
         let end = end.ok_or_else(|| invalid("a mapping that is empty or wraps around"))?;
         let memory = HostMemory::within(self.map_file(&file)?, offset as usize, size as usize)
             .ok_or_else(|| invalid("a mapping beyond the end of its file"))?;
-        self.card.operate(|slot| {
-            let bus = &mut slot.chip.core.memory.bus;
-            if bus.overlapping(address..end).next().is_some() {
-                return Err(invalid("a mapping that overlaps another"));
-            }
-            bus.map(address, memory, flags.contains(DmaMapFlags::WRITE));
-            Ok(())
-        })
+        let writable = flags.contains(DmaMapFlags::WRITE);
+        let mapped = self.card.operate(|slot| slot.chip.map(address..end, memory, writable));
+        if mapped { Ok(()) } else { Err(invalid("a mapping that overlaps another")) }
     }
 
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
@@ -216,6 +222,16 @@ impl ServerBackend for Backend {
         count: u32,
         eventfds: Vec<File>,
     ) -> io::Result<()> {
+        if index == VFIO_PCI_INTX_IRQ_INDEX {
+            self.card.operate(|slot| {
+                if flags & VFIO_IRQ_SET_ACTION_TRIGGER != 0 {
+                    slot.intx = eventfds.into_iter().next().map(Into::into);
+                }
+                // The other two actions are to mask and to unmask.
+                slot.intx_masked = flags & VFIO_IRQ_SET_ACTION_MASK != 0;
+            });
+            return Ok(());
+        }
         if index != VFIO_PCI_MSIX_IRQ_INDEX || flags & VFIO_IRQ_SET_ACTION_TRIGGER == 0 {
             return Ok(());
         }

@@ -25,6 +25,8 @@ pub enum Rule {
     DmaFault,
     /// Memory was taken out of the IOMMU while the card still owned it.
     UnmappedWhileOwned,
+    /// A bus address that the card serves from its own memory was mapped in the IOMMU.
+    MappedOverCardMemory,
 
     /// The command register was written while `go` was set.
     CommandWhileBusy,
@@ -101,6 +103,10 @@ pub enum Rule {
     UnterminatedScatterList,
     /// A send on QP0 or QP1 had wrong flags or headers.
     MlxFormat,
+    /// An address vector was misaligned, or lacked a value that the card needs.
+    AddressVector,
+    /// A multicast entry was chained outside the upper half of its table.
+    MulticastChain,
     /// A queue pair's context held a value that the card cannot work with.
     QpContext,
     /// A queue pair was asked for a transition that its state does not allow.
@@ -112,6 +118,8 @@ pub enum Rule {
     ConsumerIndex,
     /// A completion queue was armed with a wrong command or sequence number.
     ArmSequence,
+    /// Tavor: an event queue was armed again with a completion event's CQ not disarmed.
+    CqNotDisarmed,
     /// An event queue overflowed.
     EventQueueOverflow,
 }

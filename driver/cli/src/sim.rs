@@ -22,6 +22,14 @@ pub struct Args {
     /// Record the packets on the cable, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
+
+    /// Also cable port 2 to port 2, if both cards have one
+    #[arg(long)]
+    both_ports: bool,
+
+    /// Give cards that have their own memory no BAR for it
+    #[arg(long)]
+    hidden_memory: bool,
 }
 
 fn parse_card(text: &str) -> Result<(Model, PathBuf), Box<dyn Error + Send + Sync>> {
@@ -40,6 +48,12 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let mut builder = args.cards.iter().fold(Fabric::builder(), |all, card| all.card(card.0));
     if let Some(path) = &args.pcap {
         builder = builder.pcap(path);
+    }
+    if args.both_ports {
+        builder = builder.both_ports();
+    }
+    if args.hidden_memory {
+        builder = builder.hidden_memory();
     }
     let fabric = builder.build()?;
     let mut servers = Vec::new();

@@ -3,13 +3,17 @@
 use std::ops::Range;
 
 use mthca_abi::card::PAGE_SIZE;
-use mthca_abi::card::command::{Hcr, Opcode};
+use mthca_abi::card::command::{Hcr, Opcode, Status};
 use mthca_abi::card::init::{InitHca, PageMapping};
+use mthca_abi::card::query::CardMemory;
+use mthca_abi::card::registers::BAR_CARD_MEMORY;
 
+use super::firmware::Refusal;
 use super::icm::{PAGE, block_extent, is_zeroed};
 use super::tables::Tables;
 use super::{Chip, limits};
-use crate::dma::overlap;
+use crate::dma::{HostMemory, overlap};
+use crate::model::Spec;
 use crate::violation::Checked;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,11 +22,14 @@ pub(super) enum Stage {
     Booted,
     /// After RUN_FW.
     Running,
-    /// After SET_ICM_SIZE.
+    /// After SET_ICM_SIZE, or Tavor's SYS_EN.
     Sized,
     /// After INIT_HCA.
     Open,
 }
+
+/// Where Tavor believes its memory to be when no BAR says.
+const HIDDEN_MEMORY: u64 = 0xd000_0000;
 
 /// Host memory that firmware keeps for itself, as bus addresses.
 #[derive(Default)]
@@ -49,9 +56,17 @@ fn auxiliary_pages(icm_size: u64) -> u64 {
 }
 
 impl Boot {
-    pub fn require_stage_for(&self, opcode: Opcode) -> Checked {
+    pub fn require_stage_for(&self, opcode: Opcode, spec: Spec) -> Checked {
         use Stage::*;
+        let foreign = match opcode {
+            Opcode::SYS_EN | Opcode::SYS_DIS | Opcode::QUERY_DDR => !spec.is_tavor(),
+            _ => spec.is_tavor() && opcode.0 >= Opcode::RUN_FW.0,
+        };
+        require!(!foreign, NotModelled, "it is the other generation's");
         let allowed = match opcode {
+            Opcode::SYS_EN => Booted..=Booted,
+            Opcode::SYS_DIS => Sized..=Sized,
+            Opcode::QUERY_DDR => Sized..=Open,
             Opcode::QUERY_FW | Opcode::NOP => Booted..=Open,
             Opcode::MAP_FA | Opcode::RUN_FW | Opcode::ENABLE_LAM => Booted..=Booted,
             Opcode::UNMAP_FA | Opcode::DISABLE_LAM => Booted..=Sized,
@@ -67,7 +82,7 @@ impl Boot {
     }
 
     pub fn has_firmware(&self) -> bool {
-        !self.firmware.0.is_empty()
+        !self.firmware.0.is_empty() || self.stage != Stage::Booted
     }
 
     pub fn owns(&self, bus_range: &Range<u64>) -> bool {
@@ -76,6 +91,41 @@ impl Boot {
 }
 
 impl Chip {
+    /// The bus addresses of Tavor's own memory.
+    pub(super) fn card_memory(&self) -> Range<u64> {
+        let start = match &self.core.memory.bus.card_memory {
+            Some((start, _)) => *start,
+            None if self.spec().hidden_memory => HIDDEN_MEMORY,
+            None => self.config.bar_address(BAR_CARD_MEMORY).min(1 << 63),
+        };
+        start..start + limits::CARD_MEMORY_SIZE
+    }
+
+    pub(super) fn describe_card_memory(&self) -> CardMemory {
+        let Range { start, end } = self.card_memory();
+        let info = if self.spec().hidden_memory { CardMemory::HIDDEN } else { 0 };
+        CardMemory { start: start.into(), end: (end - 1).into(), info, ..CardMemory::default() }
+    }
+
+    /// SYS_EN.
+    pub(super) fn enable_system(&mut self) -> Result<(), Refusal> {
+        let (extent, memory) = (self.card_memory(), &mut self.core.memory);
+        let pages = HostMemory::allocate(limits::CARD_MEMORY_SIZE as usize);
+        let pages = pages.ok_or(Refusal::Status(Status::CardMemoryError))?;
+        memory.bus.card_memory = Some((extent.start, pages));
+        memory.icm.on_card = true;
+        self.boot.stage = Stage::Sized;
+        let shadowed = self.core.memory.bus.overlapping(extent).next();
+        self.core.note(shadowed.map_or(Ok(()), |mapping| self.require_outside_card(&mapping)));
+        Ok(())
+    }
+
+    pub(super) fn require_outside_card(&self, mapping: &Range<u64>) -> Checked {
+        let clash = self.core.memory.icm.on_card && overlap(mapping, &self.card_memory());
+        require!(!clash, MappedOverCardMemory, "{:#x} to {:#x}", mapping.start, mapping.end);
+        Ok(())
+    }
+
     fn blocks(&self, command: &Hcr) -> Checked<Vec<PageMapping>> {
         let all: [PageMapping; PageMapping::PER_COMMAND] = self.input(command)?;
         let count = command.in_modifier.get() as usize;
@@ -161,7 +211,13 @@ impl Chip {
 
     /// INIT_HCA.
     pub(super) fn open(&mut self, init: &InitHca) -> Checked {
-        let tables = Tables::new(init, self.model, self.core.memory.icm.size)?;
+        let Range { start, end } = self.card_memory();
+        let room = if self.spec().is_tavor() {
+            start..end - limits::CARD_FIRMWARE_SIZE
+        } else {
+            0..self.core.memory.icm.size
+        };
+        let tables = Tables::new(init, self.spec(), room)?;
         // Linux does not zero the page of EQ contexts.
         self.require_zeroed_icm(tables.eqs.extent())?;
         let icm = &mut self.core.memory.icm;
@@ -178,8 +234,12 @@ impl Chip {
     pub(super) fn close(&mut self) -> Checked {
         let usage = self.usage();
         let ports = self.core.ports.iter().filter(|port| port.open).count();
-        let left = [usage.qps, usage.cqs, usage.eqs, usage.mpts, ports];
-        require!(left == [0; 5], ResourceInUse, "QPs, CQs, EQs, MPTs and ports left: {left:?}");
+        let left = [usage.qps, usage.srqs, usage.cqs, usage.eqs, usage.mpts, ports];
+        require!(
+            left == [0; 6],
+            ResourceInUse,
+            "QPs, SRQs, CQs, EQs, MPTs and ports left: {left:?}"
+        );
         self.core.memory.icm.unpin_all();
         self.special_qps = [None; 2];
         self.boot.stage = Stage::Sized;

@@ -1,12 +1,15 @@
 //! Completion queues: filling, overrun and arming.
 
-use mthca_abi::card::cq::{CqContext, Cqe};
+use mthca_abi::card::command::Status;
+use mthca_abi::card::cq::{CqContext, Cqe, ResizeCq};
 use mthca_abi::card::doorbell::{ArmCommand, ArmDoorbell, RecordKind};
 use mthca_abi::card::eq::{CQ_OVERRUN, EventType};
+use mthca_abi::card::tavor::{ARM_FOR_NEXT, CqCommand, CqDoorbell};
 use zerocopy::transmute;
 
 use super::Core;
 use super::eq::queue_event;
+use super::firmware::Refusal;
 use super::memory::Memory;
 use super::records::RecordSlot;
 use super::ring::Ring;
@@ -17,8 +20,14 @@ const CQ_ACCESS_ERROR: u8 = 2;
 pub(super) struct CompletionQueue {
     context: CqContext,
     ring: Ring,
-    consumer_record: RecordSlot,
-    arm_record: RecordSlot,
+    /// Mem-free: the arm record and the consumer's.
+    records: Option<[RecordSlot; 2]>,
+    /// Tavor: the consumer index, as doorbells have advanced it.
+    consumed: u32,
+    /// Tavor: it has raised an event, and ignores arming until it is disarmed.
+    fired: bool,
+    /// Completions since the last event.
+    unannounced: u32,
     armed: Option<ArmCommand>,
     /// Completion events so far. They advance the arm sequence.
     events: u64,
@@ -39,12 +48,20 @@ impl CompletionQueue {
     }
 
     pub fn snapshot(&self) -> CqContext {
-        CqContext { producer_index: self.ring.producer.into(), ..self.context }
+        let (producer_index, consumer_index) = (self.ring.producer.into(), self.consumed.into());
+        CqContext { producer_index, consumer_index, ..self.context }
+    }
+
+    fn consumer(&self, memory: &Memory) -> Checked<u32> {
+        match &self.records {
+            Some([_, record]) => Ok(record.read(memory)?.counter.get()),
+            None => Ok(self.consumed),
+        }
     }
 
     /// Returns false if the queue is full.
     fn push(&mut self, memory: &Memory, cqe: Cqe) -> Checked<bool> {
-        if self.ring.is_full(self.consumer_record.read(memory)?.counter.get())? {
+        if self.ring.is_full(self.consumer(memory)?)? {
             return Ok(false);
         }
         self.ring.push(memory, &transmute!(cqe)).map(|()| true)
@@ -63,7 +80,8 @@ impl CompletionQueue {
         require!(u64::from(sequence) == expected, ArmSequence, "{sequence}, not {expected}");
 
         let consumer = doorbell.consumer_index.get();
-        let record = self.arm_record.read(memory)?;
+        let Some([record, _]) = &self.records else { return Ok(false) };
+        let record = record.read(memory)?;
         let written = record.owner.sequence() == sequence
             && record.owner.command().0 != 0
             && record.counter.get().wrapping_sub(consumer).cast_signed() >= 0;
@@ -72,14 +90,41 @@ impl CompletionQueue {
         // The doorbell may be laps old by now, so only its running ahead is wrong.
         let unread = self.ring.producer.wrapping_sub(consumer);
         require!(unread.cast_signed() >= 0, ConsumerIndex, "armed at {consumer}");
+        Ok(self.request_event(command, unread))
+    }
+
+    /// Returns whether the event is due at once.
+    fn obey_tavor(&mut self, doorbell: CqDoorbell) -> Checked<bool> {
+        let parameter = doorbell.parameter.get();
+        let command = match doorbell.request.command() {
+            CqCommand::Consume => {
+                let unread = self.ring.unread(self.consumed)?;
+                require!(parameter < unread, ConsumerIndex, "{parameter} + 1 read of {unread}");
+                self.consumed = self.consumed.wrapping_add(parameter + 1);
+                return Ok(false);
+            }
+            CqCommand::ArmAny => ArmCommand::Any,
+            CqCommand::ArmSolicited => ArmCommand::Solicited,
+            other => return Err(breach!(NotModelled, "CQ doorbell {other:?}")),
+        };
+        let unread = match parameter {
+            // The doorbell is a posted write. Without this, a completion that beat it would be lost.
+            ARM_FOR_NEXT => self.unannounced,
+            consumer => self.ring.producer.wrapping_sub(consumer) % self.ring.entries,
+        };
+        Ok(!self.fired && self.request_event(command, unread))
+    }
+
+    /// Arms the queue. Returns whether one of the last `unread` completions satisfies that.
+    fn request_event(&mut self, command: ArmCommand, unread: u32) -> bool {
         if self.armed != Some(ArmCommand::Any) {
             self.armed = Some(command);
         }
         let is_unread = |index: u32| self.ring.producer.wrapping_sub(index) < unread;
-        Ok(match command {
+        match command {
             ArmCommand::Any => unread > 0,
             _ => self.last_solicited.is_some_and(is_unread),
-        })
+        }
     }
 }
 
@@ -104,16 +149,25 @@ impl Core {
         let (start, key, pd) = (context.start.get(), context.key.get(), context.pd.value());
         let ring = Ring::new(memory, start, context.size, key, pd)?;
         let record = |at, kind| RecordSlot::new(memory, context.size.uar(), at, kind, own_number);
-        let arm_record = record(context.arm_record.get(), RecordKind::CqArm)?;
-        let consumer_record = record(context.consumer_record.get(), RecordKind::CqConsumer)?;
+        memory.tables.uars.require_usable(context.size.uar())?;
+        let records = if memory.spec.is_tavor() {
+            None
+        } else {
+            Some([
+                record(context.arm_record.get(), RecordKind::CqArm)?,
+                record(context.consumer_record.get(), RecordKind::CqConsumer)?,
+            ])
+        };
         memory.store(home.start, &context)?;
-        self.records.claim(&mut self.memory, &arm_record, &consumer_record)?;
+        self.records.claim(&mut self.memory, records.as_slice().as_flattened())?;
         self.memory.icm.pin(&home);
         let cq = CompletionQueue {
             context,
             ring,
-            consumer_record,
-            arm_record,
+            records,
+            consumed: 0,
+            fired: false,
+            unannounced: 0,
             armed: None,
             events: 0,
             last_solicited: None,
@@ -133,7 +187,7 @@ impl Core {
             return Err(breach!(ResourceState, "CQ {number:#x} does not exist"));
         };
         let home = self.memory.tables.cqs.entry(index);
-        self.records.release(&mut self.memory, &cq.arm_record, &cq.consumer_record);
+        self.records.release(&mut self.memory, cq.records.as_slice().as_flattened());
         self.memory.icm.unpin(&home);
         self.memory.verify(home.start, &cq.context)?;
         Ok(cq.snapshot())
@@ -149,6 +203,7 @@ impl Core {
         let Some(cq) = self.cqs.get_mut(index).filter(|cq| !cq.failed) else { return false };
         let syndrome = match cq.push(&self.memory, cqe) {
             Ok(true) => {
+                cq.unannounced = cq.unannounced.saturating_add(1);
                 let solicited = solicited || cqe.failed();
                 if solicited {
                     cq.last_solicited = Some(cq.ring.producer);
@@ -170,23 +225,63 @@ impl Core {
         false
     }
 
-    pub(super) fn arm_cq(&mut self, uar: u32, doorbell: ArmDoorbell) -> Checked {
+    /// RESIZE_CQ. Completions go to the new ring from now on, and software moves the unread ones.
+    pub(super) fn resize_cq(&mut self, number: u32, request: &ResizeCq) -> Result<(), Refusal> {
+        let (memory, index) = (&self.memory, self.memory.tables.cqs.index(number));
+        let Some(cq) = self.cqs.get_mut(index) else {
+            return Err(breach!(ResourceState, "CQ {number:#x} does not exist").into());
+        };
+        let (start, key, pd) = (request.start.get(), request.key.get(), cq.context.pd.value());
+        let mut ring = Ring::new(memory, start, request.size, key, pd)?;
+        let unread = cq.ring.unread(cq.consumer(memory)?)?;
+        if unread >= ring.entries {
+            return Err(Refusal::Status(Status::CqTooSmall));
+        }
+        ring.producer = cq.ring.producer;
+        if memory.spec.is_tavor() {
+            // Its indices have been wrapping at the old size.
+            ring.producer %= cq.ring.entries;
+            cq.consumed = ring.producer.wrapping_sub(unread);
+            let laps = cq.ring.producer - ring.producer;
+            cq.last_solicited = cq.last_solicited.map(|index| index.wrapping_sub(laps));
+        }
+        cq.ring = ring;
+        (cq.context.start, cq.context.key) = (request.start, request.key);
+        cq.context.size.set_log_entries(request.size.log_entries());
+        Ok(memory.store(memory.tables.cqs.entry(index).start, &cq.context)?)
+    }
+
+    pub(super) fn ring_cq(&mut self, uar: u32, bytes: [u8; 8]) -> Checked {
+        let doorbell: ArmDoorbell = transmute!(bytes);
         let number = doorbell.request.cq();
         let index = self.memory.tables.cqs.index(number);
         let Some(cq) = self.cqs.get_mut(index).filter(|cq| cq.context.size.uar() == uar) else {
             return Err(breach!(DoorbellTarget, "UAR {uar} has no CQ {number:#x}"));
         };
-        let due = cq.arm(&self.memory, doorbell);
-        if due.map_err(|breach| breach.during(format_args!("arming CQ {number:#x}")))? {
+        let due = if self.memory.spec.is_tavor() {
+            cq.obey_tavor(transmute!(bytes))
+        } else {
+            cq.arm(&self.memory, doorbell)
+        };
+        if due.map_err(|breach| breach.during(format_args!("CQ {number:#x}")))? {
             self.notify(index);
         }
         Ok(())
+    }
+
+    /// The queue may have been destroyed since its event.
+    pub(super) fn disarm_cq(&mut self, number: u32) {
+        if let Some(cq) = self.cq_mut(number) {
+            (cq.fired, cq.armed) = (false, None);
+        }
     }
 
     fn notify(&mut self, index: u32) {
         let Some(cq) = self.cqs.get_mut(index) else { return };
         cq.armed = None;
         cq.events += 1;
+        cq.unannounced = 0;
+        cq.fired = self.memory.spec.is_tavor();
         let (eq, number) = (cq.context.completion_eq.get(), cq.number());
         self.post_event_to(eq, queue_event(EventType::Completion, number, 0));
     }

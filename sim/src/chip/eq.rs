@@ -3,7 +3,10 @@
 use mthca_abi::card::Number;
 use mthca_abi::card::eq::{
     EqContext, Eqe, EventType, FIRST_MSIX_INTERRUPT, QueueEvent, STATE_ARMED_MEM_FREE,
+    STATE_ARMED_TAVOR,
 };
+use mthca_abi::card::tavor::{EqCommand, EqDoorbell};
+use std::collections::VecDeque;
 use zerocopy::transmute;
 
 use super::Core;
@@ -16,16 +19,32 @@ pub(super) struct EventQueue {
     ring: Ring,
     consumer: u32,
     armed: bool,
+    /// Tavor: the index and the CQ of each completion event that software has yet to disarm.
+    fired_cqs: VecDeque<(u32, u32)>,
+}
+
+/// What the card is asking of the host.
+#[derive(Default)]
+pub(super) struct Interrupts {
+    /// MSI-X vectors raised and not yet sent, as bits.
+    pub vectors: u32,
+    /// INTx stays up until software clears it.
+    pub pin: bool,
+    /// Tavor's event cause register: a bit for each EQ that has fired.
+    pub causes: u32,
 }
 
 impl EventQueue {
-    /// The bit of the MSI-X vector to raise now, or 0.
-    fn fire(&mut self) -> u32 {
+    fn fire(&mut self, number: u32, interrupts: &mut Interrupts) {
         if !self.armed || self.ring.producer == self.consumer {
-            return 0;
+            return;
         }
         self.armed = false;
-        1 << (self.context.interrupt - FIRST_MSIX_INTERRUPT)
+        interrupts.causes |= 1u32.checked_shl(number).unwrap_or(0);
+        match self.context.interrupt.checked_sub(FIRST_MSIX_INTERRUPT) {
+            Some(vector) => interrupts.vectors |= 1 << vector,
+            None => interrupts.pin = true,
+        }
     }
 }
 
@@ -40,18 +59,29 @@ impl Core {
         self.memory.tables.eqs.require_usable(number)?;
         require!(self.eqs.get(number).is_none(), ResourceState, "EQ {number} is in use");
         let flags = context.flags;
-        let usual = flags.state() == STATE_ARMED_MEM_FREE && flags.owner() == 1;
+        let spec = self.memory.spec;
+        let (state, pd) = if spec.is_tavor() {
+            self.memory.tables.uars.require_usable(context.size.uar())?;
+            (STATE_ARMED_TAVOR, context.tavor_pd)
+        } else {
+            (STATE_ARMED_MEM_FREE, context.mem_free_pd)
+        };
+        let usual = flags.state() == state && flags.owner() == 1;
         require!(usual && flags.status() == 0, BadParameter, "{flags:?}");
         require!(flags.translate(), NotModelled, "a ring at a bus address");
-        let Some(vector) = context.interrupt.checked_sub(FIRST_MSIX_INTERRUPT) else {
-            return Err(breach!(NotModelled, "INTx"));
+        let exists = match context.interrupt.checked_sub(FIRST_MSIX_INTERRUPT) {
+            Some(vector) => usize::from(vector) < MSIX_VECTORS,
+            None => context.interrupt == spec.limits().intx_pin,
         };
-        require!(usize::from(vector) < MSIX_VECTORS, BadParameter, "MSI-X vector {vector}");
+        require!(exists, BadParameter, "interrupt {}", context.interrupt);
 
-        let (start, key, pd) = (context.start.get(), context.key.get(), context.mem_free_pd);
+        let (start, key) = (context.start.get(), context.key.get());
         let ring = Ring::new(&self.memory, start, context.size, key, pd.value())?;
         self.memory.store(self.memory.tables.eqs.entry(number).start, &context)?;
-        self.eqs.insert(number, EventQueue { context, ring, consumer: 0, armed: true });
+        self.eqs.insert(
+            number,
+            EventQueue { context, ring, consumer: 0, armed: true, fired_cqs: VecDeque::new() },
+        );
         Ok(())
     }
 
@@ -92,9 +122,43 @@ impl Core {
         for number in (0..u32::BITS).filter(|bit| mask >> bit & 1 != 0) {
             if let Some(eq) = self.eqs.get_mut(number) {
                 eq.armed = true;
-                self.raised_vectors |= eq.fire();
+                eq.fire(number, &mut self.interrupts);
             }
         }
+    }
+
+    pub(super) fn ring_tavor_eq(&mut self, uar: u32, doorbell: EqDoorbell) -> Checked {
+        let (number, parameter) = (doorbell.request.eq().into(), doorbell.parameter.get());
+        let Some(eq) = self.eqs.get_mut(number).filter(|eq| eq.context.size.uar() == uar) else {
+            return Err(breach!(DoorbellTarget, "UAR {uar} has no EQ {number}"));
+        };
+        match doorbell.request.command() {
+            EqCommand::SetConsumer => {
+                let Ring { producer, entries, .. } = eq.ring;
+                let unread = producer.wrapping_sub(parameter) % entries;
+                let valid = parameter < entries && unread <= producer.wrapping_sub(eq.consumer);
+                require!(valid, ConsumerIndex, "{parameter} for EQ {number}, of {entries} entries");
+                eq.consumer = producer.wrapping_sub(unread);
+            }
+            EqCommand::DisarmCq => {
+                let table = self.memory.tables.cqs;
+                let named = |&(_, cq): &(u32, u32)| table.index(cq) == table.index(parameter);
+                eq.fired_cqs.iter().position(named).and_then(|at| eq.fired_cqs.remove(at));
+                self.disarm_cq(parameter);
+            }
+            EqCommand::Arm => {
+                eq.armed = true;
+                eq.fire(number, &mut self.interrupts);
+                let consumer = eq.consumer;
+                let read =
+                    |(index, _): &mut (u32, u32)| consumer.wrapping_sub(*index).cast_signed() > 0;
+                if let Some((_, cq)) = eq.fired_cqs.pop_front_if(read) {
+                    return Err(breach!(CqNotDisarmed, "CQ {cq:#x} will stay silent"));
+                }
+            }
+            other => return Err(breach!(NotModelled, "EQ doorbell {other:?}")),
+        }
+        Ok(())
     }
 
     pub(super) fn set_eq_consumer(&mut self, number: u32, consumer: u32) -> Checked {
@@ -122,8 +186,12 @@ impl Core {
     fn push_event(&mut self, number: u32, event: Eqe) -> Checked {
         let Some(eq) = self.eqs.get_mut(number) else { return Ok(()) };
         require!(!eq.ring.is_full(eq.consumer)?, EventQueueOverflow, "lost {:?}", event.kind);
+        if event.kind == EventType::Completion && self.memory.spec.is_tavor() {
+            let about: QueueEvent = transmute!(event.data);
+            eq.fired_cqs.push_back((eq.ring.producer, about.number.value()));
+        }
         eq.ring.push(&self.memory, &transmute!(event))?;
-        self.raised_vectors |= eq.fire();
+        eq.fire(number, &mut self.interrupts);
         Ok(())
     }
 }

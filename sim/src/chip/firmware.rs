@@ -33,21 +33,30 @@ impl Chip {
         self.core.memory.bus.load(mailbox(command.in_param.get())?)
     }
 
-    fn output<T: IntoBytes + Immutable>(&self, command: &Hcr, value: &T) -> Checked {
+    fn output<T: IntoBytes + Immutable + ?Sized>(&self, command: &Hcr, value: &T) -> Checked {
         self.core.memory.bus.write(mailbox(command.out_param.get())?, value.as_bytes())
     }
 
     /// Returns the immediate result, of a command that has one.
     pub(super) fn execute(&mut self, command: &Hcr) -> Result<Option<u64>, Refusal> {
         let opcode = Opcode(command.control.opcode());
-        self.boot.require_stage_for(opcode)?;
+        let spec = self.spec();
+        self.boot.require_stage_for(opcode, spec)?;
         match opcode {
             Opcode::NOP => {}
-            Opcode::QUERY_FW => self.output(command, &limits::firmware_info(self.model))?,
-            Opcode::QUERY_DEV_LIM => self.output(command, &limits::device_limits(self.model))?,
-            Opcode::QUERY_ADAPTER => self.output(command, &limits::adapter_info(self.model))?,
+            Opcode::QUERY_FW => {
+                self.output(command, &limits::firmware_info(spec, self.card_memory().start))?
+            }
+            Opcode::QUERY_DEV_LIM => self.output(command, &limits::device_limits(spec))?,
+            Opcode::QUERY_ADAPTER => self.output(command, &limits::adapter_info(spec))?,
             Opcode::ENABLE_LAM | Opcode::DISABLE_LAM => {
                 return Err(Refusal::Status(Status::NoCardMemory));
+            }
+            Opcode::SYS_EN => self.enable_system()?,
+            Opcode::SYS_DIS => self.boot.stage = Stage::Booted,
+            Opcode::QUERY_DDR => self.output(command, &self.describe_card_memory())?,
+            Opcode::MGID_HASH => {
+                return Ok(Some(self.core.memory.group_hash(self.input(command)?).into()));
             }
             Opcode::MAP_FA => self.map_firmware_area(command)?,
             Opcode::UNMAP_FA => self.unmap_firmware_area()?,
@@ -72,11 +81,17 @@ impl Chip {
                 let entry = self.input(command)?;
                 self.core.memory.add_region(number, entry)?;
             }
+            Opcode::HW2SW_MPT if self.core.memory.has_windows(number) => {
+                return Err(Refusal::Status(Status::RegionHasWindows));
+            }
             Opcode::HW2SW_MPT => {
                 let entry = self.core.memory.remove_region(number)?;
                 if op_modifier & modifier::MPT_NO_MAILBOX == 0 {
                     self.output(command, &entry)?;
                 }
+            }
+            Opcode::WRITE_MTT => {
+                self.core.memory.write_mtts(&self.input(command)?, number as usize)?
             }
             Opcode::SYNC_TPT => self.core.memory.forget_translations(),
 
@@ -95,12 +110,34 @@ impl Chip {
                 self.output(command, &context)?;
             }
 
+            Opcode::RESIZE_CQ if op_modifier == modifier::RESIZE_BY_SOFTWARE => {
+                self.core.resize_cq(number, &self.input(command)?)?;
+            }
+
+            Opcode::SW2HW_SRQ => self.core.add_srq(number, self.input(command)?)?,
+            Opcode::ARM_SRQ => self.core.arm_srq(number, command.in_param.get())?,
+            Opcode::QUERY_SRQ => self.output(command, &self.core.query_srq(number)?)?,
+            Opcode::HW2SW_SRQ => {
+                let context = self.core.remove_srq(number)?;
+                self.output(command, &context)?;
+            }
+            Opcode::READ_MGM => self.output(command, &self.core.memory.read_group(number)?[..])?,
+            Opcode::WRITE_MGM => self.core.memory.write_group(number, &self.input(command)?)?,
+
             Opcode::RST2INIT_QP => self.create_qp(number, &self.input(command)?)?,
             Opcode::INIT2INIT_QP
             | Opcode::INIT2RTR_QP
             | Opcode::RTR2RTS_QP
             | Opcode::RTS2RTS_QP
+            | Opcode::SQD2SQD_QP
+            | Opcode::SQD2RTS_QP
             | Opcode::SQERR2RTS_QP => self.modify_qp(number, opcode, &self.input(command)?)?,
+            Opcode::RTS2SQD_QP => {
+                self.drain_qp(
+                    number & !modifier::DRAINED_EVENT,
+                    number & modifier::DRAINED_EVENT != 0,
+                )?;
+            }
             Opcode::TO_ERR_QP => self.fail_qp(number)?,
             Opcode::ERR2RST_QP => {
                 let context =
@@ -149,7 +186,7 @@ impl Chip {
             matches!(context.flags.state(), QpState::ReadyToReceive | QpState::ReadyToSend)
         });
         require!(listening, CommandOrder, "QP0 of port {number} is not ready to receive");
-        self.core.ports[port].open(self.model, request)
+        self.core.ports[port].open(self.core.memory.spec.model, request)
     }
 
     fn assign_special_qps(&mut self, kind: u8, first: u32) -> Checked {

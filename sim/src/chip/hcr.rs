@@ -7,7 +7,7 @@ use mthca_abi::card::eq::{CommandEvent, Eqe, EventType};
 use zerocopy::{IntoBytes, transmute};
 
 use super::firmware::Refusal;
-use super::limits::MAX_COMMANDS;
+
 use super::{Chip, Health};
 use crate::violation::{Checked, Rule};
 
@@ -51,7 +51,7 @@ impl Chip {
             Some(CommandFault::Fail(status)) => Some(status),
             None => None,
         };
-        if self.health == Health::Failed {
+        if self.health == Health::Failed || self.spec().recovery_mode {
             return Ok(());
         }
 
@@ -60,7 +60,11 @@ impl Chip {
             self.commands.register.control.set_go(false);
             let routed = self.core.event_routes.contains_key(&EventType::Command.0);
             require!(routed, NoCommandEventQueue, "{opcode:?}");
-            require!(others < MAX_COMMANDS, TooManyCommands, "{opcode:?} after {others} others");
+            require!(
+                others < self.spec().limits().commands,
+                TooManyCommands,
+                "{opcode:?} after {others} others"
+            );
         } else if others > 0 {
             self.core.breaches.push(breach!(MixedCommandModes, "{opcode:?} is polled"));
         }

@@ -1,4 +1,6 @@
 //! Context memory (ICM): host pages that the driver maps into the card's own address space.
+//!
+//! Tavor has no such pages. Its context addresses are bus addresses in its own memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,6 +26,8 @@ pub(super) struct Icm {
     pages: BTreeMap<u64, Page>,
     /// As SET_ICM_SIZE gave it.
     pub size: u64,
+    /// The contexts are in the card's own memory, where everything is always mapped.
+    pub on_card: bool,
 }
 
 fn page_numbers(range: &Range<u64>) -> Range<u64> {
@@ -50,7 +54,7 @@ impl Icm {
         let (start, len) = (block.icm_address.get(), extent.end - extent.start);
         require!(start % len == 0, BlockAlignment, "{len:#x} bytes at ICM address {start:#x}");
         let range = start..start.saturating_add(len);
-        require!(range.end <= self.size, IcmRange, "{range:#x?} is beyond {:#x}", self.size);
+        require!(range.end <= self.size, IcmRange, "{range:x?} is beyond {:#x}", self.size);
         let taken = self.pages.range(page_numbers(&range)).next().is_some();
         require!(!taken, IcmRange, "{len:#x} bytes at {start:#x} are mapped already");
 
@@ -85,6 +89,9 @@ impl Icm {
     }
 
     pub fn require_mapped(&self, what: &str, range: &Range<u64>) -> Checked {
+        if self.on_card {
+            return Ok(());
+        }
         match page_numbers(range).find(|number| !self.pages.contains_key(number)) {
             Some(number) => {
                 let address = range.start.max(number * PAGE);
@@ -110,6 +117,7 @@ impl Icm {
     fn bus_address(&self, address: u64) -> Checked<u64> {
         match self.pages.get(&(address / PAGE)) {
             Some(page) => Ok(page.bus_address + address % PAGE),
+            None if self.on_card => Ok(address),
             None => Err(breach!(IcmNotMapped, "ICM address {address:#x}")),
         }
     }

@@ -12,6 +12,8 @@ mod hcr;
 mod icm;
 pub(crate) mod limits;
 pub(crate) mod memory;
+mod multicast;
+mod performance;
 mod port;
 mod qp;
 mod records;
@@ -20,7 +22,9 @@ mod ring;
 mod scheduler;
 mod slots;
 mod sma;
+mod srq;
 mod tables;
+mod wqe;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -34,7 +38,7 @@ use mthca_abi::card::qp::QpContext;
 use self::boot::{Boot, Stage};
 use self::config::ConfigSpace;
 use self::cq::CompletionQueue;
-use self::eq::EventQueue;
+use self::eq::{EventQueue, Interrupts};
 pub(crate) use self::hcr::CommandFault;
 use self::hcr::Commands;
 use self::memory::Memory;
@@ -43,8 +47,11 @@ use self::qp::QueuePair;
 use self::records::Records;
 use self::scheduler::Schedule;
 use self::slots::Slots;
+use self::srq::SharedQueue;
+use crate::Usage;
+use crate::dma::HostMemory;
+use crate::model::Spec;
 use crate::violation::{Breach, Checked};
-use crate::{Model, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Health {
@@ -67,7 +74,8 @@ pub(crate) struct Core {
     eqs: Slots<EventQueue>,
     /// The event queue for each type of event.
     event_routes: BTreeMap<u8, u32>,
-    raised_vectors: u32,
+    interrupts: Interrupts,
+    srqs: Slots<SharedQueue>,
     records: Records,
     schedule: Schedule,
     rng: fastrand::Rng,
@@ -90,7 +98,6 @@ impl Core {
 }
 
 pub(crate) struct Chip {
-    pub model: Model,
     pub config: ConfigSpace,
     pub core: Core,
     /// Each applies once, and outlives a reset.
@@ -108,24 +115,26 @@ pub(crate) struct Chip {
 }
 
 impl Chip {
-    pub fn new(model: Model, node_guid: u64, seed: u64) -> Self {
+    pub fn new(spec: Spec, node_guid: u64, seed: u64) -> Self {
         let core = Core {
-            memory: Memory::default(),
+            memory: Memory::new(spec),
             breaches: Vec::new(),
             now: Duration::ZERO,
-            ports: (1..=model.figures().ports).map(|n| Port::new(model, n, node_guid)).collect(),
+            ports: (1..=spec.figures().ports)
+                .map(|n| Port::new(spec.model, n, node_guid))
+                .collect(),
             cqs: Slots::default(),
             eqs: Slots::default(),
             event_routes: BTreeMap::new(),
-            raised_vectors: 0,
+            interrupts: Interrupts::default(),
+            srqs: Slots::default(),
             records: Records::default(),
             schedule: Schedule::default(),
             rng: fastrand::Rng::with_seed(seed),
             payload: Vec::new(),
         };
         Self {
-            model,
-            config: ConfigSpace::new(model),
+            config: ConfigSpace::new(spec),
             core,
             command_faults: Vec::new(),
             node_guid,
@@ -139,14 +148,19 @@ impl Chip {
         }
     }
 
+    pub fn spec(&self) -> Spec {
+        self.core.memory.spec
+    }
+
     /// Returns to the power-on state. The IOMMU is the host's, and keeps its mappings.
     pub fn restart(&mut self) {
-        let fresh = Self::new(self.model, self.node_guid, self.core.rng.u64(..));
+        let fresh = Self::new(self.spec(), self.node_guid, self.core.rng.u64(..));
         let old = std::mem::replace(self, fresh);
         self.command_faults = old.command_faults;
         self.core.breaches = old.core.breaches;
         self.core.now = old.core.now;
         self.core.memory.bus = old.core.memory.bus;
+        self.core.memory.bus.card_memory = None;
         self.follow_bus_master();
     }
 
@@ -154,9 +168,19 @@ impl Chip {
     pub fn disconnect(&mut self) {
         let command = self.config.word(pci::config::COMMAND) & !pci::command::BUS_MASTER;
         self.config.write(pci::config::COMMAND, &command.to_le_bytes());
-        self.config.write(config::MSIX_CONTROL, &[0; 2]);
+        self.config.write(self.spec().msix_control(), &[0; 2]);
         self.follow_bus_master();
         self.core.memory.bus.unmap(0..u64::MAX);
+    }
+
+    /// Adds a mapping to the IOMMU. Returns false if it would overlap another.
+    pub fn map(&mut self, range: Range<u64>, memory: HostMemory, writable: bool) -> bool {
+        if self.core.memory.bus.overlapping(range.clone()).next().is_some() {
+            return false;
+        }
+        self.core.note(self.require_outside_card(&range));
+        self.core.memory.bus.map(range.start, memory, writable);
+        true
     }
 
     /// Takes mappings out of the IOMMU.
@@ -180,7 +204,7 @@ impl Chip {
 
     /// The MSI-X vectors raised since the last call, as bits. With MSI-X off they are lost.
     pub fn take_interrupts(&mut self) -> u32 {
-        let raised = std::mem::take(&mut self.core.raised_vectors);
+        let raised = std::mem::take(&mut self.core.interrupts.vectors);
         if raised != 0 && self.config.msix_enabled() && self.config.bus_master() {
             raised
         } else {
@@ -188,13 +212,20 @@ impl Chip {
         }
     }
 
-    /// Whether port `number` would bring up a link if something answered.
+    /// Whether the INTx pin is driven.
+    pub fn intx(&mut self) -> bool {
+        self.config.drive_intx(self.core.interrupts.pin)
+    }
+
+    /// Whether port `number` exists, and would bring up a link if something answered.
     pub fn is_training(&self, number: u8) -> bool {
-        self.core.ports[usize::from(number) - 1].is_training()
+        self.core.ports.get(usize::from(number) - 1).is_some_and(Port::is_training)
     }
 
     pub fn set_link(&mut self, number: u8, up: bool) {
-        self.core.ports[usize::from(number) - 1].set_link(up);
+        if let Some(port) = self.core.ports.get_mut(usize::from(number) - 1) {
+            port.set_link(up);
+        }
         if self.health == Health::Working {
             self.core.post_port_events();
         }
@@ -208,6 +239,7 @@ impl Chip {
             pinned_bytes: mappings().map(|extent| extent.end - extent.start).sum(),
             icm_bytes: memory.icm.mapped_bytes(),
             qps: self.qps.count(),
+            srqs: self.core.srqs.count(),
             cqs: self.core.cqs.count(),
             eqs: self.core.eqs.count(),
             mpts: memory.region_count(),
@@ -221,6 +253,10 @@ impl Chip {
 
     pub fn cq_context(&self, number: u32) -> Option<CqContext> {
         self.core.cqs.get(self.core.memory.tables.cqs.index(number)).map(CompletionQueue::snapshot)
+    }
+
+    pub fn srq_context(&self, number: u32) -> Option<Vec<u8>> {
+        self.core.query_srq(number).ok().map(Vec::from)
     }
 
     pub fn doorbell_record(&self, uar: u32, index: u32) -> Option<[u8; 8]> {

@@ -3,9 +3,11 @@
 use mthca_abi::card::eq::{Eqe, EventPort, EventType, PORT_ACTIVE, PORT_DOWN, PortEvent};
 use mthca_abi::card::init::{InitPort, SetPort};
 use mthca_abi::wire::header::{
-    DEFAULT_GID_PREFIX, DEFAULT_PKEY, MANAGEMENT_LANE, PERMISSIVE_LID, PKEY_FULL_MEMBER,
+    DEFAULT_GID_PREFIX, DEFAULT_PKEY, FIRST_MULTICAST_LID, MANAGEMENT_LANE, PERMISSIVE_LID,
+    PKEY_FULL_MEMBER,
 };
 use mthca_abi::wire::mad::{PhysicalState, PortCapabilities, PortInfo, PortState};
+use mthca_abi::wire::performance::PortCounters;
 use zerocopy::big_endian::{U16, U64};
 use zerocopy::transmute;
 
@@ -32,12 +34,17 @@ pub(super) struct Port {
     pub lanes: [u8; 8],
     pub arbitration: [[u8; 64]; 4],
     pub led: [u8; 4],
+    pub counters: PortCounters,
     /// Between INIT_IB and CLOSE_IB.
     pub open: bool,
     /// The manager has asked for the link to go down and train again.
     pub retrain: bool,
     /// The state that software last heard of, to raise events on a change.
     reported: PortState,
+}
+
+pub(super) fn is_multicast(lid: u16) -> bool {
+    (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&lid)
 }
 
 /// PortInfo's code for a number of data lanes.
@@ -78,6 +85,7 @@ impl Port {
             lanes: [0; 8],
             arbitration: [[0; 64]; 4],
             led: [0; 4],
+            counters: PortCounters::default(),
             open: false,
             retrain: false,
             reported: PortState::Down,
@@ -140,6 +148,7 @@ impl Port {
         } else if !up && link.physical_state() == PhysicalState::LinkUp {
             link.set_state(PortState::Down);
             link.set_physical_state(PhysicalState::Polling);
+            self.counters.link_downs = self.counters.link_downs.saturating_add(1);
         }
         self.retrain = false;
     }
@@ -190,6 +199,14 @@ impl Port {
         self.pkeys[usize::from(index) % PKEYS].get()
     }
 
+    /// Whether a datagram has the Q_Key that its QP wants. A miss is counted.
+    pub fn admit_qkey(&mut self, given: u32, wanted: u32) -> bool {
+        let subnet = &mut self.info.subnet;
+        subnet
+            .set_qkey_violations(subnet.qkey_violations().saturating_add((given != wanted).into()));
+        given == wanted
+    }
+
     /// The first of `indices` whose P_Key admits a packet with `pkey`. A miss is counted.
     pub fn admit(&mut self, pkey: u16, mut indices: impl Iterator<Item = u8>) -> Option<u8> {
         let found = indices.find(|&index| {
@@ -203,14 +220,17 @@ impl Port {
         found
     }
 
-    /// How a packet leaves, or `None` if the port's state discards it.
-    pub fn route(&self, headers: &Headers) -> Option<Route> {
-        let loopback = self.has_lid(headers.lrh.route.destination_lid());
+    /// The ways by which a packet leaves: none if the port's state discards it, two for multicast.
+    pub fn routes(&self, headers: &Headers) -> impl Iterator<Item = Route> + use<> {
+        let lid = headers.lrh.route.destination_lid();
+        let own = self.has_lid(lid);
         let passes = match headers.lrh.route.lane() {
             MANAGEMENT_LANE => self.state() != PortState::Down,
             _ => self.state() == PortState::Active,
         };
-        (loopback || passes).then_some(Route { port: self.number, loopback })
+        let route = |loopback| Route { port: self.number, loopback };
+        let inward = (own || is_multicast(lid)).then(|| route(true));
+        inward.into_iter().chain((passes && !own).then(|| route(false)))
     }
 
     /// Checks a packet that came over the cable.
@@ -218,12 +238,15 @@ impl Port {
         let route = packet.headers.lrh.route;
         let management = route.lane() == MANAGEMENT_LANE;
         let permissive = management && route.destination_lid() == PERMISSIVE_LID;
+        let multicast = is_multicast(route.destination_lid());
         let needed = if management { PortState::Init } else { PortState::Armed };
         if self.state().0 < needed.0 {
             Err("the port is not ready")
-        } else if !permissive && !self.has_lid(route.destination_lid()) {
+        } else if !permissive && !multicast && !self.has_lid(route.destination_lid()) {
             Err("it is for another LID")
-        } else if packet.headers.grh.is_some_and(|grh| !self.has_gid(grh.destination_gid)) {
+        } else if !multicast
+            && packet.headers.grh.is_some_and(|grh| !self.has_gid(grh.destination_gid))
+        {
             Err("it is for another GID")
         } else if packet.payload.len() > mtu_bytes(self.info.lanes.neighbor_mtu()) {
             Err("it is longer than the port's active MTU")

@@ -57,35 +57,47 @@ pub(super) struct Records {
 }
 
 impl Records {
-    /// Takes a queue's two records, one of each group, and pins their pages.
-    pub fn claim(&mut self, memory: &mut Memory, up: &RecordSlot, down: &RecordSlot) -> Checked {
-        let uar = up.uar;
-        let (low, high) = ((uar, up.index), (uar, down.index));
-        let shared = self.upward.contains(&low) || self.downward.contains(&high);
-        require!(!shared, RecordPlacement, "record {} or {} is in use", up.index, down.index);
-        let interleaved = low >= high
-            || self.downward.range((uar, 0)..=low).next().is_some()
-            || self.upward.range(high..=(uar, u32::MAX)).next().is_some();
-        require!(
-            !interleaved,
-            RecordPlacement,
-            "{:?} record {} and {:?} record {}: the first group must lie wholly below the second",
-            up.kind,
-            up.index,
-            down.kind,
-            down.index
-        );
-        self.upward.insert(low);
-        self.downward.insert(high);
-        memory.icm.pin(&up.extent);
-        memory.icm.pin(&down.extent);
+    fn group(&mut self, slot: &RecordSlot) -> &mut BTreeSet<(u32, u32)> {
+        if slot.kind.grows_upward() { &mut self.upward } else { &mut self.downward }
+    }
+
+    /// Takes all of a queue's records or none, and pins their pages.
+    pub fn claim(&mut self, memory: &mut Memory, slots: &[RecordSlot]) -> Checked {
+        for (taken, slot) in slots.iter().enumerate() {
+            if let Err(breach) = self.take(slot) {
+                self.release(memory, &slots[..taken]);
+                return Err(breach);
+            }
+            memory.icm.pin(&slot.extent);
+        }
         Ok(())
     }
 
-    pub fn release(&mut self, memory: &mut Memory, up: &RecordSlot, down: &RecordSlot) {
-        self.upward.remove(&(up.uar, up.index));
-        self.downward.remove(&(down.uar, down.index));
-        memory.icm.unpin(&up.extent);
-        memory.icm.unpin(&down.extent);
+    fn take(&mut self, slot: &RecordSlot) -> Checked {
+        let RecordSlot { uar, index, kind, .. } = *slot;
+        let mut misplaced = if kind.grows_upward() {
+            self.downward.range((uar, 0)..=(uar, index))
+        } else {
+            self.upward.range((uar, index)..=(uar, u32::MAX))
+        };
+        if let Some((_, other)) = misplaced.next() {
+            return Err(breach!(
+                RecordPlacement,
+                "{kind:?} record {index} is on the wrong side of {other}"
+            ));
+        }
+        require!(
+            self.group(slot).insert((uar, index)),
+            RecordPlacement,
+            "record {index} is in use"
+        );
+        Ok(())
+    }
+
+    pub fn release(&mut self, memory: &mut Memory, slots: &[RecordSlot]) {
+        for slot in slots {
+            self.group(slot).remove(&(slot.uar, slot.index));
+            memory.icm.unpin(&slot.extent);
+        }
     }
 }

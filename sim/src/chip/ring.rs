@@ -5,14 +5,14 @@ use mthca_abi::card::cq::RingSize;
 
 use super::limits::LOG_MAX_RING_ENTRIES;
 use super::memory::{Access, Fault, Memory};
-use super::tables::require_usable_pd;
+
 use crate::violation::Checked;
 
 const ENTRY_SIZE: usize = 32;
 
 pub(super) struct Ring {
     start: u64,
-    entries: u32,
+    pub entries: u32,
     key: u32,
     access: Access,
     /// Free-running, as is the consumer's index.
@@ -24,7 +24,7 @@ impl Ring {
         let log_entries = size.log_entries();
         require!(log_entries <= LOG_MAX_RING_ENTRIES, BadParameter, "2^{log_entries} entries");
         require!(start.is_multiple_of(ENTRY_SIZE as u64), BadParameter, "a ring at {start:#x}");
-        require_usable_pd(pd)?;
+        memory.spec.require_usable_pd(pd)?;
         let access = Access::LocalWrite(pd);
         memory
             .check(access, key, start, (ENTRY_SIZE as u64) << log_entries)

@@ -4,10 +4,16 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
+use mthca_abi::card::Number;
 use mthca_abi::card::doorbell::SendDoorbell;
+use mthca_abi::card::tavor::{MAX_RECEIVES, ReceiveDoorbell};
 use mthca_abi::wire::header::MANAGEMENT_LANE;
 
-use super::{Chip, Health};
+use zerocopy::transmute;
+
+use super::port::is_multicast;
+use super::qp::QueuePair;
+use super::{Chip, Core, Health};
 use crate::packet::{Outbox, Packet, Route};
 use crate::violation::Checked;
 
@@ -19,15 +25,34 @@ pub(super) struct Schedule {
 }
 
 impl Chip {
-    pub(super) fn ring_send(&mut self, uar: u32, doorbell: SendDoorbell) -> Checked {
-        let number = doorbell.queue.qp();
+    fn ring_qp(
+        &mut self,
+        uar: u32,
+        number: u32,
+        action: impl FnOnce(&mut QueuePair, &mut Core) -> Checked,
+    ) -> Checked {
         let qp = self.qps.get_mut(self.core.memory.tables.qps.index(number));
         let Some(qp) = qp.filter(|qp| qp.uar() == uar && qp.number() == number) else {
             return Err(breach!(DoorbellTarget, "UAR {uar} has no QP {number:#x}"));
         };
-        let result = qp.ring(&mut self.core, doorbell);
+        let result = action(qp, &mut self.core);
         qp.reschedule(&mut self.core);
         result.map_err(|breach| breach.during(format_args!("QP {number:#x}")))
+    }
+
+    pub(super) fn ring_send(&mut self, uar: u32, bytes: [u8; 8]) -> Checked {
+        // The second dword is the same on both generations.
+        let SendDoorbell { queue, .. } = transmute!(bytes);
+        self.ring_qp(uar, queue.qp(), |qp, core| qp.ring_send(core, bytes))
+    }
+
+    pub(super) fn ring_receive(&mut self, uar: u32, doorbell: ReceiveDoorbell) -> Checked {
+        let ReceiveDoorbell { first, queue } = doorbell;
+        let count = if queue.count() == 0 { MAX_RECEIVES } else { queue.count().into() };
+        if first.units() == 0 {
+            return self.core.ring_srq(uar, queue.number(), first.address(), count);
+        }
+        self.ring_qp(uar, queue.number(), |qp, core| qp.ring_receive(core, first, count))
     }
 
     /// Whether some queue pair is waiting for a turn.
@@ -62,6 +87,9 @@ impl Chip {
         if self.health != Health::Working {
             return;
         }
+        if !route.loopback {
+            self.count_received(route.port, bytes);
+        }
         match Packet::parse(bytes).map(|packet| self.deliver(route, &packet)) {
             Ok(Ok(())) => {}
             Ok(Err(reason)) => tracing::debug!(reason, "a card discarded a packet"),
@@ -78,15 +106,36 @@ impl Chip {
         if (destination == 0) != (packet.headers.lrh.route.lane() == MANAGEMENT_LANE) {
             return Err("lane 15 is QP0's, and its only one");
         }
-        let special = self.special_qps.get(destination as usize);
-        let number = match special {
-            Some(first) => first.ok_or("software has not claimed that QP")? + port as u32,
-            None => destination,
-        };
+        if is_multicast(packet.headers.lrh.route.destination_lid()) {
+            let grh = packet.headers.grh.filter(|_| destination == Number::MASK);
+            let gid = grh.ok_or("multicast needs a GRH and QP 0xffffff")?.destination_gid;
+            let members = self.core.memory.group_members(gid).unwrap_or_else(|breach| {
+                self.core.breaches.push(breach);
+                Vec::new()
+            });
+            let outcomes = members.into_iter().map(|qp| self.deliver_to(qp, false, port, packet));
+            return outcomes.fold(Err("the group has no member here"), Result::or);
+        }
+        match self.special_qps.get(destination as usize) {
+            Some(first) => {
+                let number = first.ok_or("software has not claimed that QP")? + port as u32;
+                self.deliver_to(number, true, port, packet)
+            }
+            None => self.deliver_to(destination, false, port, packet),
+        }
+    }
+
+    fn deliver_to(
+        &mut self,
+        number: u32,
+        special: bool,
+        port: usize,
+        packet: &Packet,
+    ) -> Result<(), &'static str> {
         let qp = self.qps.get_mut(self.core.memory.tables.qps.index(number));
-        let qp = qp.filter(|qp| qp.number() == number && qp.is_special() == special.is_some());
-        let qp = qp.filter(|qp| qp.port() == port).ok_or("the port has no such QP")?;
-        let result = qp.receive(&mut self.core, packet);
+        let qp = qp.filter(|qp| qp.number() == number && qp.is_special() == special);
+        let qp = qp.ok_or("there is no such QP")?;
+        let result = qp.receive(&mut self.core, port, packet);
         qp.reschedule(&mut self.core);
         result
     }

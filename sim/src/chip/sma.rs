@@ -33,9 +33,10 @@ impl Chip {
         let mut reply = mad;
         reply.header.method = Method::GetResponse;
         let answer = match header.class {
-            Class::Performance | Class::Vendor9 | Class::Vendor10 => {
-                Err(status::UNSUPPORTED_ATTRIBUTE)
+            Class::Performance => {
+                return Some(transmute!(self.answer_performance(transmute!(mad))));
             }
+            Class::Vendor9 | Class::Vendor10 => Err(status::UNSUPPORTED_ATTRIBUTE),
             class if !class.is_subnet_management() => return None,
             _ if (header.base_version, header.class_version)
                 != (BASE_VERSION, SMP_CLASS_VERSION) =>
@@ -65,7 +66,7 @@ impl Chip {
         let port = &mut self.core.ports[arrival];
         match smp.header.attribute() {
             Attribute::NodeDescription if new.is_none() => {
-                Ok(padded(self.model.figures().description.as_bytes()))
+                Ok(padded(self.spec().figures().description.as_bytes()))
             }
             Attribute::NodeInfo if new.is_none() => Ok(transmute!(self.node_info(arrival))),
             Attribute::PortInfo => {
@@ -99,7 +100,7 @@ impl Chip {
     }
 
     fn node_info(&self, arrival: usize) -> NodeInfo {
-        let (figures, port) = (self.model.figures(), &self.core.ports[arrival]);
+        let (figures, port) = (self.spec().figures(), &self.core.ports[arrival]);
         NodeInfo {
             base_version: BASE_VERSION,
             class_version: SMP_CLASS_VERSION,

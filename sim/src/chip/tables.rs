@@ -5,12 +5,13 @@ use std::ops::Range;
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::doorbell::Record;
 use mthca_abi::card::init::{InitHca, READ_ENTRY_SIZE, TableBase};
-use mthca_abi::card::memory::MTT_ENTRY_SIZE;
+use mthca_abi::card::memory::{MTT_ENTRY_SIZE, MTT_SEGMENT_SIZE};
 
 use super::icm::PAGE;
 use super::limits::{self, TableLimits};
 use crate::Model;
 use crate::dma::overlap;
+use crate::model::Spec;
 use crate::violation::Checked;
 
 #[derive(Clone, Copy, Default)]
@@ -73,6 +74,11 @@ impl Table {
         Ok(range)
     }
 
+    /// Completes an address in the table of which a context holds only the low half.
+    pub fn widen(&self, low: u32) -> u64 {
+        self.base >> 32 << 32 | u64::from(low)
+    }
+
     pub fn extent(&self) -> Range<u64> {
         self.base..self.base.saturating_add(self.entries * self.entry_size)
     }
@@ -91,28 +97,28 @@ pub(super) struct Tables {
     pub mpts: Table,
     pub mtts: Table,
     pub reads: Table,
-    srqs: Table,
-    multicast: Table,
-    uar_contexts: Table,
+    pub srqs: Table,
+    pub multicast: Table,
+    pub uars: Table,
+    /// The part of the multicast table that hashes point into.
+    pub multicast_hashes: u32,
+    /// What the MTT address of a region must be a multiple of.
+    pub mtt_alignment: u64,
     pub sinai_keys: bool,
+    pub check_ud_port: bool,
+    pub big_endian_atomics: bool,
 }
 
 impl Tables {
-    pub fn new(init: &InitHca, model: Model, icm_size: u64) -> Checked<Self> {
-        let sinai_keys = init.sinai_keys.get() & 1 != 0;
-        let keys_possible = model == Model::Sinai && init.log_mpts <= 23;
-        require!(!sinai_keys || keys_possible, SinaiKey, "promised on another card or table size");
-        require!(init.uar_page_shift == 0, NotModelled, "UAR pages larger than 4 KiB");
-        let (log_pages, log_entry) = (init.log_uar_context_pages, init.log_multicast_entry_size);
-        require!(log_pages <= 12, TableLayout, "2^{log_pages} pages of records for each UAR");
-        require!(log_entry.get() <= 12, TableLayout, "multicast entries of 2^{log_entry} bytes");
-
+    /// `room` is the part of ICM, or of the card's memory, that the tables may use.
+    pub fn new(init: &InitHca, spec: Spec, room: Range<u64>) -> Checked<Self> {
+        check_options(init, spec)?;
         let plain = |name, base, log_entries, log_max, entry_size| {
             let limits = TableLimits { log_max, log_reserved: 0, entry_size: 0 };
             let table = Table::new(name, base, log_entries, &limits)?;
             Checked::Ok(Table { entry_size, reserved: 0, ..table })
         };
-        // INIT_HCA gives no size for these two. They are grown below.
+        // INIT_HCA gives no size for the MTTs and the read entries. They are grown below.
         let open_ended = |name, base, entry_size, reserved: u64| Table {
             name,
             base,
@@ -120,50 +126,67 @@ impl Tables {
             entries: reserved.max(1),
             reserved,
         };
+        let mtt_size = MTT_ENTRY_SIZE as u64;
+        let mtt_alignment = if spec.is_tavor() {
+            (MTT_SEGMENT_SIZE as u64) << init.mtt_segment_shift
+        } else {
+            mtt_size
+        };
+        let reserved_mtts = (mtt_alignment / mtt_size) << limits::LOG_RESERVED_MTTS;
+
         let log_max_uars = (limits::DOORBELLS_SIZE / PAGE_SIZE).ilog2() as u8;
-        let uars = |name, base, size| plain(name, base, init.log_uars, log_max_uars, size);
-        let scratch =
-            uars("UAR scratch", init.uar_scratch.get(), limits::UAR_SCRATCH_ENTRY_SIZE.into())?;
+        let (log_uars, uar_context_size) = if spec.is_tavor() {
+            (log_max_uars, 0)
+        } else {
+            (init.log_uars, PAGE << init.log_uar_context_pages)
+        };
+        let uars = plain("UAR", init.uar_contexts.get(), log_uars, log_max_uars, uar_context_size)?;
+        let scratch_size = limits::UAR_SCRATCH_ENTRY_SIZE.into();
+        let scratch = plain(
+            "UAR scratch",
+            init.uar_scratch.get(),
+            init.log_uars,
+            log_max_uars,
+            scratch_size,
+        )?;
+        let group_size = 1 << init.log_multicast_entry_size.get();
+        let multicast =
+            plain("multicast", init.multicast.get(), init.log_multicast_entries, 16, group_size)?;
+        let multicast_hashes = init.multicast_hash_size.get().into();
+        let fits = u64::from(multicast_hashes) <= multicast.entries;
+        require!(fits, TableLayout, "{multicast_hashes} multicast hashes");
+
+        let (log_qps, extended) = (init.qps.log_entries(), &spec.limits().extended_qps);
         let mut tables = Self {
             qps: Table::at("QP", init.qps, &limits::QPS)?,
-            extended_qps: Table::new(
-                "extended QP",
-                init.extended_qps.get(),
-                init.qps.log_entries(),
-                &limits::EXTENDED_QPS,
-            )?,
+            extended_qps: Table::new("extended QP", init.extended_qps.get(), log_qps, extended)?,
             cqs: Table::at("CQ", init.cqs, &limits::CQS)?,
             eqs: Table::at("EQ", init.eqs, &limits::EQS)?,
             mpts: Table::new("MPT", init.mpts.get(), init.log_mpts, &limits::MPTS)?,
-            mtts: open_ended(
-                "MTT",
-                init.mtts.get(),
-                MTT_ENTRY_SIZE as u64,
-                1 << limits::LOG_RESERVED_MTTS,
-            ),
+            mtts: open_ended("MTT", init.mtts.get(), mtt_size, reserved_mtts),
             reads: open_ended("RDB", init.reads.get(), READ_ENTRY_SIZE, 0),
-            srqs: Table::at("SRQ", init.srqs, &limits::SRQS)?,
-            multicast: plain(
-                "multicast",
-                init.multicast.get(),
-                init.log_multicast_entries,
-                16,
-                1 << log_entry.get(),
-            )?,
-            uar_contexts: Table {
-                reserved: limits::RESERVED_UARS.into(),
-                ..uars("UAR", init.uar_contexts.get(), PAGE << log_pages)?
+            srqs: if spec.has_srqs() {
+                Table::at("SRQ", init.srqs, &limits::SRQS)?
+            } else {
+                Table::default()
             },
-            sinai_keys,
+            multicast,
+            uars: Table { reserved: limits::RESERVED_UARS.into(), ..uars },
+            multicast_hashes,
+            mtt_alignment,
+            sinai_keys: init.sinai_keys.get() & 1 != 0,
+            check_ud_port: init.flags.check_ud_port(),
+            big_endian_atomics: init.flags.big_endian_host(),
         };
 
         let Self { qps, extended_qps, cqs, eqs, mpts, mtts, reads, srqs, .. } = tables;
-        let all = [qps, extended_qps, cqs, eqs, mpts, mtts, reads, srqs];
-        let all = [&all[..], &[tables.multicast, tables.uar_contexts, scratch]].concat();
-        check_layout(&all, icm_size)?;
+        let mut all =
+            vec![qps, extended_qps, cqs, eqs, mpts, mtts, reads, srqs, multicast, uars, scratch];
+        all.retain(|table| table.entry_size > 0);
+        check_layout(&all, &room)?;
         for table in [&mut tables.mtts, &mut tables.reads] {
             let next = all.iter().map(|other| other.base).filter(|&base| base > table.base).min();
-            table.entries = (next.unwrap_or(icm_size) - table.base) / table.entry_size;
+            table.entries = (next.unwrap_or(room.end) - table.base) / table.entry_size;
         }
         Ok(tables)
     }
@@ -178,33 +201,48 @@ impl Tables {
     /// Where a doorbell record lies.
     pub fn record(&self, uar: u32, index: u32) -> Checked<Range<u64>> {
         const SIZE: u64 = size_of::<Record>() as u64;
-        self.uar_contexts.require_usable(uar)?;
-        let context = self.uar_contexts.entry(uar);
+        self.uars.require_usable(uar)?;
+        let context = self.uars.entry(uar);
         let start = context.start + u64::from(index) * SIZE;
         require!(start < context.end, RecordPlacement, "record {index} is beyond UAR {uar}'s");
         Ok(start..start + SIZE)
     }
 }
 
-fn check_layout(tables: &[Table], icm_size: u64) -> Checked {
+fn check_options(init: &InitHca, spec: Spec) -> Checked {
+    let keys_possible = spec.model == Model::Sinai && init.log_mpts <= 23;
+    let promised = init.sinai_keys.get() & 1 != 0;
+    require!(!promised || keys_possible, SinaiKey, "promised on another card or table size");
+    require!(init.uar_page_shift == 0, NotModelled, "UAR pages larger than 4 KiB");
+    let (log_pages, log_entry) = (init.log_uar_context_pages, init.log_multicast_entry_size.get());
+    require!(log_pages <= 12, TableLayout, "2^{log_pages} pages of records for each UAR");
+    require!(
+        (6..=12).contains(&log_entry),
+        TableLayout,
+        "multicast entries of 2^{log_entry} bytes"
+    );
+    require!(
+        init.mtt_segment_shift < 8,
+        TableLayout,
+        "MTT segment shift {}",
+        init.mtt_segment_shift
+    );
+    Ok(())
+}
+
+fn check_layout(tables: &[Table], room: &Range<u64>) -> Checked {
     for (position, table) in tables.iter().enumerate() {
         let Table { name, base, .. } = *table;
         let size = table.entries * table.entry_size;
         require!(
-            base % size == 0 && table.extent().end <= icm_size,
+            base % size == 0 && room.start <= base && table.extent().end <= room.end,
             TableLayout,
-            "the {name} table, {size:#x} bytes at {base:#x}, is misaligned or beyond {icm_size:#x}"
+            "the {name} table, {size:#x} bytes at {base:#x}, is misaligned or outside {room:x?}"
         );
         for other in &tables[..position] {
             let clash = overlap(&table.extent(), &other.extent());
             require!(!clash, TableLayout, "the {name} and {} tables overlap", other.name);
         }
     }
-    Ok(())
-}
-
-pub(super) fn require_usable_pd(pd: u32) -> Checked {
-    require!(pd >= limits::RESERVED_PDS.into(), ReservedResource, "PD {pd} is firmware's");
-    require!(pd < 1 << limits::LOG_MAX_PDS, BadParameter, "PD {pd}");
     Ok(())
 }

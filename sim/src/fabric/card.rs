@@ -10,6 +10,7 @@ use super::{Fabric, Function};
 use crate::Model;
 use crate::chip::CommandFault;
 use crate::chip::memory::{Access, Fault};
+use crate::model::Spec;
 
 /// The card has an owner already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,13 +39,15 @@ pub struct Usage {
     pub icm_bytes: u64,
     /// Queue pairs that are not in the reset state.
     pub qps: usize,
+    /// Shared receive queues.
+    pub srqs: usize,
     /// Completion queues.
     pub cqs: usize,
     /// Event queues.
     pub eqs: usize,
-    /// Memory regions.
+    /// Memory regions and windows.
     pub mpts: usize,
-    /// True from RUN_FW to UNMAP_FA.
+    /// True from RUN_FW to UNMAP_FA, or from SYS_EN to SYS_DIS.
     pub firmware_loaded: bool,
 }
 
@@ -78,7 +81,7 @@ impl Card {
     pub(crate) fn release(&self) {
         let hook = self.operate(|slot| {
             slot.chip.disconnect();
-            slot.vectors.clear();
+            slot.forget_interrupts();
             slot.plain_doorbells = None;
             slot.attached = false;
             slot.hook.take()
@@ -89,7 +92,11 @@ impl Card {
 
     /// Which kind of card it is.
     pub fn model(&self) -> Model {
-        self.look(|slot| slot.chip.model)
+        self.spec().model
+    }
+
+    pub(crate) fn spec(&self) -> Spec {
+        self.look(|slot| slot.chip.spec())
     }
 
     /// Opens the card, as one opens a vfio device. It stays as its last owner left it.
@@ -110,6 +117,12 @@ impl Card {
     /// The context of a completion queue, with its current producer index.
     pub fn cq_context(&self, cqn: u32) -> Option<CqContext> {
         self.look(|slot| slot.chip.cq_context(cqn))
+    }
+
+    /// The context of a shared receive queue as QUERY_SRQ gives it: an `SrqContext`, or on Tavor a
+    /// `TavorSrqContext` and some zeros.
+    pub fn srq_context(&self, srqn: u32) -> Option<Vec<u8>> {
+        self.look(|slot| slot.chip.srq_context(srqn))
     }
 
     /// Reads configuration space as the card holds it, which a [`Function`] partly hides.

@@ -7,34 +7,33 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use memmap2::MmapMut;
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::pci::capability::READ_REQUEST_MASK;
 use mthca_abi::card::pci::{command, config};
-use mthca_abi::card::registers::{BAR_DOORBELLS, BAR_REGISTERS};
+use mthca_abi::card::registers::{BAR_CARD_MEMORY, BAR_DOORBELLS, BAR_REGISTERS};
 use rustix::io::Errno;
 
 use super::Card;
 use super::world::Slot;
-use crate::chip::config::{
-    ConfigSpace, DEVICE_CONTROL, MSIX_CONTROL, MSIX_ENABLE, bar_len, bar_offset,
-};
+use crate::chip::config::{ConfigSpace, MSIX_ENABLE, bar_offset};
 use crate::chip::limits::{DOORBELLS_SIZE, MSIX_VECTORS};
 use crate::dma::HostMemory;
+use crate::model::Spec;
 
 /// Where the host has put the BARs.
-const BAR_ADDRESSES: [(u8, u64); 2] = [(BAR_REGISTERS, 0xfe90_0000), (BAR_DOORBELLS, 0xfd00_0000)];
+const BAR_ADDRESSES: [(u8, u64); 3] =
+    [(BAR_CARD_MEMORY, 0xe000_0000), (BAR_REGISTERS, 0xfe90_0000), (BAR_DOORBELLS, 0xfd00_0000)];
 /// 39 bits, less the window for interrupt messages.
 const IOVA_RANGES: [RangeInclusive<u64>; 2] = [0..=0xfedf_ffff, 0xfef0_0000..=(1 << 39) - 1];
 const MAX_MAPPINGS: usize = 65_535;
 const PAYLOAD_SIZE_MASK: u16 = 0xe0;
 
 /// The bits of a configuration byte that the kernel keeps to itself, for reads and writes alike.
-fn cached_bits(offset: u16) -> u8 {
+fn cached_bits(spec: Spec, offset: u16) -> u8 {
     const BARS: Range<u16> = config::BAR0..bar_offset(6);
     match offset {
         _ if offset < config::COMMAND || BARS.contains(&offset) => 0xff,
-        _ if offset & !1 == DEVICE_CONTROL => {
+        _ if Some(offset & !1) == spec.device_control() => {
             (READ_REQUEST_MASK | PAYLOAD_SIZE_MASK).to_le_bytes()[usize::from(offset % 2)]
         }
         _ => 0,
@@ -42,8 +41,9 @@ fn cached_bits(offset: u16) -> u8 {
 }
 
 /// Whether the kernel drops writes to a byte: link control, and the MSI-X capability.
-fn is_read_only(offset: u16) -> bool {
-    offset & !1 == DEVICE_CONTROL + 8 || offset & !1 == MSIX_CONTROL
+fn is_read_only(spec: Spec, offset: u16) -> bool {
+    let word = offset & !1;
+    word == spec.msix_control() || spec.device_control().is_some_and(|control| word == control + 8)
 }
 
 fn restore_bars(slot: &mut Slot) {
@@ -58,6 +58,7 @@ fn restore_bars(slot: &mut Slot) {
 /// is not reset, and its driver need not have closed it.
 pub struct Function {
     card: Card,
+    spec: Spec,
     /// The kernel's copy of configuration space.
     cached: Mutex<ConfigSpace>,
     /// Mappings in the IOMMU, which has a limit on them.
@@ -76,7 +77,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Function {
     pub(super) fn open(card: Card) -> Self {
-        let mut cached = ConfigSpace::new(card.model());
+        let spec = card.spec();
+        let mut cached = ConfigSpace::new(spec);
         for (bar, address) in BAR_ADDRESSES {
             cached.write(bar_offset(bar), &address.to_le_bytes());
         }
@@ -86,23 +88,22 @@ impl Function {
             restore_bars(slot);
             slot.chip.config_write(config::COMMAND, &command::MEMORY.to_le_bytes(), slot.clock);
             if card.fabric.plain_doorbells {
-                let pages =
-                    MmapMut::map_anon(DOORBELLS_SIZE).ok().map(|pages| Arc::new(pages.into()));
-                slot.plain_doorbells = pages.and_then(|p| HostMemory::within(p, 0, DOORBELLS_SIZE));
+                slot.plain_doorbells = HostMemory::allocate(DOORBELLS_SIZE);
             }
         });
-        Self { card, cached: Mutex::new(cached), mappings: Mutex::new(0) }
+        Self { card, spec, cached: Mutex::new(cached), mappings: Mutex::new(0) }
     }
 
     /// Reads configuration space. The IDs and BARs come from a copy, even if the card is silent.
     pub fn config_read(&self, offset: u16, out: &mut [u8]) {
         let offsets = || (0..).map(|step| offset.saturating_add(step));
-        if offsets().take(out.len()).any(|at| cached_bits(at) != 0xff) {
+        if offsets().take(out.len()).any(|at| cached_bits(self.spec, at) != 0xff) {
             self.card.operate(|slot| slot.chip.config_read(offset, out, slot.clock));
         }
         let cached = lock(&self.cached);
         for (byte, at) in out.iter_mut().zip(offsets()) {
-            *byte = *byte & !cached_bits(at) | cached.word(at) as u8 & cached_bits(at);
+            *byte = *byte & !cached_bits(self.spec, at)
+                | cached.word(at) as u8 & cached_bits(self.spec, at);
         }
     }
 
@@ -112,7 +113,9 @@ impl Function {
     /// read-request size reaches it only when it differs from the last one written.
     pub fn config_write(&self, offset: u16, data: &[u8]) {
         let mut cached = lock(&self.cached);
-        let read_request = |space: &ConfigSpace| space.word(DEVICE_CONTROL) & READ_REQUEST_MASK;
+        let control = self.spec.device_control();
+        let read_request =
+            |space: &ConfigSpace| control.map(|at| (at, space.word(at) & READ_REQUEST_MASK));
         let before = read_request(&cached);
         cached.write(offset, data);
         let after = read_request(&cached);
@@ -122,22 +125,23 @@ impl Function {
                 restore_bars(slot);
             }
             for (at, new) in (offset..=u16::MAX).zip(data) {
-                let kept = if is_read_only(at) { 0xff } else { cached_bits(at) };
+                let kept =
+                    if is_read_only(self.spec, at) { 0xff } else { cached_bits(self.spec, at) };
                 if kept != 0xff {
                     let byte = slot.chip.config.word(at) as u8 & kept | new & !kept;
                     slot.chip.config_write(at, &[byte], slot.clock);
                 }
             }
-            if after != before {
-                let control = slot.chip.config.word(DEVICE_CONTROL) & !READ_REQUEST_MASK | after;
-                slot.chip.config_write(DEVICE_CONTROL, &control.to_le_bytes(), slot.clock);
+            if let Some((at, size)) = after.filter(|_| after != before) {
+                let control = slot.chip.config.word(at) & !READ_REQUEST_MASK | size;
+                slot.chip.config_write(at, &control.to_le_bytes(), slot.clock);
             }
         });
     }
 
     /// The size of a BAR, or 0 if there is none of that number.
     pub fn bar_len(&self, bar: u8) -> u64 {
-        bar_len(bar)
+        self.spec.bar_len(bar)
     }
 
     /// One load from a BAR. What the card does not answer reads as all ones.
@@ -186,14 +190,12 @@ impl Function {
         let memory = unsafe { HostMemory::borrowed(memory, len) };
         let mut mappings = lock(&self.mappings);
         self.card.operate(|slot| {
-            let bus = &mut slot.chip.core.memory.bus;
-            if bus.overlapping(range).next().is_some() {
-                return Err(Errno::EXIST.into());
-            }
             if *mappings == MAX_MAPPINGS {
                 return Err(Errno::NOSPC.into());
             }
-            bus.map(iova, memory, true);
+            if !slot.chip.map(range, memory, true) {
+                return Err(Errno::EXIST.into());
+            }
             *mappings += 1;
             Ok(())
         })
@@ -226,12 +228,25 @@ impl Function {
         if vectors.len() > MSIX_VECTORS {
             return Err(Errno::INVAL.into());
         }
+        if self.card.fabric.without_msix && !vectors.is_empty() {
+            return Err(Errno::NOSPC.into());
+        }
         let control = if vectors.is_empty() { 0 } else { MSIX_ENABLE };
         self.card.operate(|slot| {
-            slot.chip.config_write(MSIX_CONTROL, &control.to_le_bytes(), slot.clock);
+            slot.chip.config_write(self.spec.msix_control(), &control.to_le_bytes(), slot.clock);
             slot.vectors = vectors.into_iter().map(Some).collect();
         });
         Ok(())
+    }
+
+    /// Enables INTx with an eventfd, or disables it. Each delivery masks it.
+    pub fn set_intx(&self, eventfd: Option<OwnedFd>) {
+        self.card.operate(|slot| (slot.intx, slot.intx_masked) = (eventfd, false));
+    }
+
+    /// Lets INTx be delivered again, at once if the card still drives the pin.
+    pub fn unmask_intx(&self) {
+        self.card.operate(|slot| slot.intx_masked = false);
     }
 
     /// The driver's clock.

@@ -16,6 +16,7 @@ pub use self::card::{Busy, Card, RegionError, Usage};
 pub use self::function::Function;
 use self::runner::Runner;
 use self::world::World;
+use crate::model::Spec;
 use crate::{Model, Violation};
 
 /// Describes a [`Fabric`].
@@ -27,6 +28,11 @@ pub struct FabricBuilder {
     stepped: bool,
     pcap: Option<PathBuf>,
     plain_doorbells: bool,
+    without_msix: bool,
+    both_ports: bool,
+    hidden_memory: bool,
+    recovery_mode: bool,
+    firmware: Option<[u16; 3]>,
 }
 
 impl FabricBuilder {
@@ -63,6 +69,39 @@ impl FabricBuilder {
         self
     }
 
+    /// Makes [`Function::set_msix`] fail, as on a host that has only INTx to give.
+    pub fn without_msix(mut self) -> Self {
+        self.without_msix = true;
+        self
+    }
+
+    /// Also cables port 2 to port 2, if both cards have one.
+    pub fn both_ports(mut self) -> Self {
+        self.both_ports = true;
+        self
+    }
+
+    /// Hides the memory of cards that have their own, so that they have no BAR 4.
+    pub fn hidden_memory(mut self) -> Self {
+        self.hidden_memory = true;
+        self
+    }
+
+    /// Gives the cards the device ID of flash recovery, and no firmware to answer commands.
+    pub fn recovery_mode(mut self) -> Self {
+        self.recovery_mode = true;
+        self
+    }
+
+    /// Gives the cards this firmware in place of the latest, with its known faults.
+    ///
+    /// Tavor has no shared receive queues below 3.1.0. Sinai 1.0.800 and Arbel 5.1.400 report a
+    /// failed receive in a ring's last slot one below the ring's base.
+    pub fn firmware(mut self, major: u16, minor: u16, subminor: u16) -> Self {
+        self.firmware = Some([major, minor, subminor]);
+        self
+    }
+
     /// Fails unless there are one or two cards, or if the capture file cannot be created.
     pub fn build(self) -> io::Result<Fabric> {
         if !(1..=2).contains(&self.models.len()) {
@@ -70,9 +109,21 @@ impl FabricBuilder {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let capture = self.pcap.as_deref().map(Capture::create).transpose()?;
-        let world = World::new(&self.models, self.seed, capture);
+        let spec = |&model: &Model| Spec {
+            model,
+            firmware: self.firmware.unwrap_or(model.figures().firmware),
+            hidden_memory: self.hidden_memory,
+            recovery_mode: self.recovery_mode,
+        };
+        let specs: Vec<_> = self.models.iter().map(spec).collect();
+        let mut world = World::new(&specs, self.seed, capture);
+        world.plugged[1] = self.both_ports;
         let runner = Arc::new(Runner::start(world, self.stepped)?);
-        Ok(Fabric { runner, plain_doorbells: self.plain_doorbells })
+        Ok(Fabric {
+            runner,
+            plain_doorbells: self.plain_doorbells,
+            without_msix: self.without_msix,
+        })
     }
 }
 
@@ -81,6 +132,7 @@ impl FabricBuilder {
 pub struct Fabric {
     runner: Arc<Runner>,
     plain_doorbells: bool,
+    without_msix: bool,
 }
 
 impl Fabric {
@@ -109,9 +161,9 @@ impl Fabric {
         self.runner.advance(duration, false);
     }
 
-    /// Plugs in or pulls the cable. It starts plugged in.
+    /// Plugs in or pulls port 1's cable. It starts plugged in.
     pub fn set_cable(&self, plugged: bool) {
-        self.runner.operate(|world| world.plugged = plugged);
+        self.runner.operate(|world| world.plugged[0] = plugged);
     }
 
     /// Loses each packet on the cable for which `filter` is true, replacing any earlier filter.

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::capture::Capture;
+use crate::Violation;
 use crate::chip::Chip;
 use crate::dma::HostMemory;
+use crate::model::Spec;
 use crate::packet::Outbox;
-use crate::{Model, Violation};
 
 const MAX_VIOLATIONS: usize = 1000;
 /// The first card's node GUID, under Mellanox's OUI, and the distance to the next card's.
 const FIRST_GUID: u64 = 0x0002_c902_0000_0100;
 const GUID_STEP: u64 = 0x100;
-const CABLED_PORT: u8 = 1;
+
 /// How long it takes a card with work waiting to get to it.
 const ROUND_NANOS: std::ops::Range<u64> = 300..3000;
 
@@ -26,6 +27,9 @@ pub(crate) struct Slot {
     pub chip: Chip,
     /// An eventfd for each MSI-X vector that has one.
     pub vectors: Vec<Option<OwnedFd>>,
+    pub intx: Option<OwnedFd>,
+    /// The host masks INTx at each delivery.
+    pub intx_masked: bool,
     pub(super) seed: u64,
     pub(super) attached: bool,
     pub(super) hook: Option<Hook>,
@@ -38,7 +42,8 @@ pub(crate) struct Slot {
 
 pub(super) struct World {
     pub slots: Vec<Slot>,
-    pub plugged: bool,
+    /// Whether each port is cabled to the same port of the other card.
+    pub plugged: [bool; 2],
     pub filter: Option<Filter>,
     pub capture: Option<Capture>,
     pub violations: Vec<Violation>,
@@ -49,11 +54,13 @@ pub(super) struct World {
 }
 
 impl World {
-    pub fn new(models: &[Model], seed: u64, capture: Option<Capture>) -> Self {
+    pub fn new(specs: &[Spec], seed: u64, capture: Option<Capture>) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let slot = |(&model, index)| Slot {
-            chip: Chip::new(model, FIRST_GUID + GUID_STEP * index, rng.u64(..)),
+        let slot = |(&spec, index)| Slot {
+            chip: Chip::new(spec, FIRST_GUID + GUID_STEP * index, rng.u64(..)),
             vectors: Vec::new(),
+            intx: None,
+            intx_masked: false,
             seed: rng.u64(..),
             attached: false,
             hook: None,
@@ -62,8 +69,8 @@ impl World {
             clock: Duration::ZERO,
         };
         Self {
-            slots: models.iter().zip(0u64..).map(slot).collect(),
-            plugged: true,
+            slots: specs.iter().zip(0u64..).map(slot).collect(),
+            plugged: [true, false],
             filter: None,
             capture,
             violations: Vec::new(),
@@ -104,6 +111,7 @@ impl World {
             for (route, packet) in self.outbox.iter() {
                 let mut receiver = sender;
                 if !route.loopback {
+                    self.slots[sender].chip.count_sent(route.port, packet);
                     if let Some(capture) = &mut self.capture {
                         capture.record(self.now, sender, packet);
                     }
@@ -124,14 +132,18 @@ impl World {
 
     /// Carries out what the last access or round led to: link changes, interrupts and reports.
     pub fn settle(&mut self) {
-        let linked = self.plugged
-            && self.slots.len() == 2
-            && self.slots.iter().all(|slot| slot.chip.is_training(CABLED_PORT));
-        let mut retrained = false;
+        for (port, plugged) in (1..).zip(self.plugged) {
+            // Twice, as a link that is to train again must first go down at both ends.
+            for _ in 0..2 {
+                let trained = self.slots.iter().filter(|slot| slot.chip.is_training(port)).count();
+                let up = plugged && trained == 2;
+                self.slots.iter_mut().for_each(|slot| slot.chip.set_link(port, up));
+                if up || !plugged {
+                    break;
+                }
+            }
+        }
         for (index, slot) in self.slots.iter_mut().enumerate() {
-            let was_training = slot.chip.is_training(CABLED_PORT);
-            slot.chip.set_link(CABLED_PORT, linked);
-            retrained |= was_training != slot.chip.is_training(CABLED_PORT);
             slot.deliver_interrupts();
             for breach in slot.chip.core.breaches.drain(..) {
                 if self.violations.len() < MAX_VIOLATIONS {
@@ -141,25 +153,29 @@ impl World {
                 }
             }
         }
-        if retrained {
-            // Both ends have now seen the link go down, and it may come back.
-            self.settle();
-        }
     }
 }
 
 impl Slot {
+    pub fn forget_interrupts(&mut self) {
+        self.vectors.clear();
+        (self.intx, self.intx_masked) = (None, false);
+    }
+
     fn deliver_interrupts(&mut self) {
         let raised = self.chip.take_interrupts();
-        if raised == 0 {
+        let pin = self.chip.intx() && !self.intx_masked && self.intx.is_some();
+        if raised == 0 && !pin {
             return;
         }
-        for (vector, eventfd) in (0..u32::BITS).zip(&self.vectors) {
-            if let Some(eventfd) = eventfd.as_ref().filter(|_| raised >> vector & 1 != 0) {
-                self.interrupted = true;
-                if let Err(error) = rustix::io::write(eventfd, &1u64.to_ne_bytes()) {
-                    tracing::warn!(vector, %error, "an interrupt could not be delivered");
-                }
+        self.intx_masked |= pin;
+        let vectors = (0..u32::BITS).zip(&self.vectors).filter(|(bit, _)| raised >> bit & 1 != 0);
+        for eventfd in
+            vectors.map(|(_, eventfd)| eventfd).chain(pin.then_some(&self.intx)).flatten()
+        {
+            self.interrupted = true;
+            if let Err(error) = rustix::io::write(eventfd, &1u64.to_ne_bytes()) {
+                tracing::warn!(%error, "an interrupt could not be delivered");
             }
         }
     }

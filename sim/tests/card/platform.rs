@@ -133,5 +133,8 @@ fn sleeping_costs_nothing_and_moves_one_clock() {
 fn a_wrong_model_name_lists_the_right_ones() {
     assert!(Model::ALL.iter().all(|&model| model.to_string().parse() == Ok(model)));
     let error = "hermon".parse::<Model>().unwrap_err().to_string();
-    assert_eq!(error, "unknown card model `hermon`; the models are sinai, arbel");
+    assert_eq!(
+        error,
+        "unknown card model `hermon`; the models are sinai, arbel, tavor, arbel-compat"
+    );
 }

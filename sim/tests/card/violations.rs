@@ -87,7 +87,7 @@ provoke! {
         h.run(Opcode::QUERY_DEV_LIM, 0, 0);
     port_before_qp0: CommandOrder, n = open() => n.give(Opcode::INIT_IB, 1, &InitPort::default());
     second_port_of_one: BadParameter, n = open() => n.run(Opcode::CLOSE_IB, 0, 2);
-    shared_receive_queue: NotModelled, n = open() => n.run(Opcode::SW2HW_SRQ, INBOX, 64);
+    other_generations_command: NotModelled, h = attached() => h.run(Opcode::SYS_EN, 0, 0);
 
     block_misaligned_on_bus: BlockAlignment, h = after(Host::enable) =>
         h.give(Opcode::MAP_FA, 1, &PageMapping::new(0, FIRMWARE + 0x1000, 1));

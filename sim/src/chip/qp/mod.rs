@@ -1,11 +1,16 @@
 //! Queue pairs: their turns, their completions and the error state.
 
-mod management;
+mod atomic;
+mod context;
+mod datagram;
+mod failure;
+mod migration;
 mod receive_queue;
 mod requester;
 mod responder;
-mod scatter;
+mod response;
 mod send_queue;
+mod send_wqe;
 mod transition;
 
 use std::cmp::Reverse;
@@ -13,12 +18,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use mthca_abi::card::Number;
-use mthca_abi::card::cq::{
-    Cqe, ErrorDetail, IS_SEND, OPCODE_RECEIVE_ERROR, OPCODE_SEND_ERROR, Syndrome,
-};
-use mthca_abi::card::doorbell::SendDoorbell;
+use mthca_abi::card::cq::{Cqe, IS_SEND, Syndrome};
 use mthca_abi::card::eq::EventType;
-use mthca_abi::card::qp::{QpContext, QpState};
+use mthca_abi::card::qp::{Migration, Path, QpContext, QpState, Service};
 use mthca_abi::wire::header::{
     BthOpcode, GRH_NEXT_IS_BTH, GRH_VERSION, Grh, GrhClass, Operation, Transport,
 };
@@ -27,17 +29,18 @@ use zerocopy::transmute;
 use self::receive_queue::ReceiveQueue;
 use self::requester::Requester;
 use self::responder::Responder;
-use self::send_queue::{SendQueue, SendWork};
+use self::send_queue::SendQueue;
+use self::send_wqe::SendWork;
 use super::Core;
 use super::eq::queue_event;
 use super::memory::Fault;
+use super::records::RecordSlot;
+use super::wqe::{ReceiveWork, WqeSource};
 use crate::packet::{Headers, Outbox, Packet, mtu_bytes};
 use crate::violation::{Breach, Checked};
 
 /// The most packets that a queue pair sends in one turn.
 const BURST: usize = 16;
-/// Posting a receive rings no doorbell, so a failed queue pair looks this often for ones to flush.
-const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(super) struct QueuePair {
     index: u32,
@@ -47,8 +50,13 @@ pub(super) struct QueuePair {
     wire_number: Option<u32>,
     /// The context, the extended context and the read entries.
     pinned: Vec<Range<u64>>,
+    records: Vec<RecordSlot>,
     sends: SendQueue,
     receives: ReceiveQueue,
+    /// Taken from the queue, and not yet complete.
+    current_receive: Option<ReceiveWork>,
+    /// RTS2SQD asked for an event.
+    announce_drained: bool,
     requester: Requester,
     responder: Responder,
     /// When to retransmit, to end a wait for the receiver, or to flush.
@@ -74,12 +82,41 @@ impl QueuePair {
     }
 
     /// The index of its port.
-    pub fn port(&self) -> usize {
+    fn port(&self) -> usize {
         usize::from(self.context.path.port.number()) - 1
     }
 
     fn state(&self) -> QpState {
         self.context.flags.state()
+    }
+
+    fn service(&self) -> Service {
+        self.context.flags.service()
+    }
+
+    fn is_datagram(&self) -> bool {
+        matches!(self.service(), Service::Ud | Service::Mlx)
+    }
+
+    fn transport(&self) -> Transport {
+        match self.service() {
+            Service::Rc => Transport::Rc,
+            Service::Uc => Transport::Uc,
+            _ => Transport::Ud,
+        }
+    }
+
+    /// Whether requests may be under way.
+    fn is_sending(&self) -> bool {
+        matches!(self.state(), QpState::ReadyToSend | QpState::Draining)
+    }
+
+    fn wqes(&self) -> WqeSource {
+        WqeSource {
+            high: self.context.wqe_base_high.get(),
+            key: self.context.wqe_key.get(),
+            pd: self.pd(),
+        }
     }
 
     fn pd(&self) -> u32 {
@@ -102,7 +139,9 @@ impl QueuePair {
         context.receive.set_psn(self.responder.expected);
         context.message_sequence = Number::of(self.responder.messages);
         context.send_counter = (self.sends.retired() as u16).into();
-        context.receive_counter = self.receives.taken.into();
+        if let ReceiveQueue::Ring { taken, .. } = self.receives {
+            context.receive_counter = taken.into();
+        }
         context
     }
 
@@ -127,37 +166,49 @@ impl QueuePair {
         core.post_event(queue_event(kind, self.number(), 0));
     }
 
-    pub fn ring(&mut self, core: &mut Core, doorbell: SendDoorbell) -> Checked {
+    pub fn ring_send(&mut self, core: &mut Core, doorbell: [u8; 8]) -> Checked {
         let state = self.state();
         let early = matches!(state, QpState::Init | QpState::ReadyToReceive);
         require!(!early, SendBeforeReady, "it is in the {state:?} state");
-        self.fetch_announced(core, doorbell)?;
-        if state != QpState::ReadyToSend {
-            self.flush_sends(core);
+        if core.memory.spec.is_tavor() {
+            self.fetch_chain(core, transmute!(doorbell))?;
+        } else {
+            self.fetch_announced(core, transmute!(doorbell))?;
+        }
+        if matches!(state, QpState::Error | QpState::SendQueueError) {
+            self.flush_sends(core, Syndrome::Flushed);
         }
         Ok(())
     }
 
-    pub fn receive(&mut self, core: &mut Core, packet: &Packet) -> Result<(), &'static str> {
+    /// Takes a packet that arrived at the port of that index.
+    pub fn receive(
+        &mut self,
+        core: &mut Core,
+        port: usize,
+        packet: &Packet,
+    ) -> Result<(), &'static str> {
+        let headers = &packet.headers;
         if matches!(self.state(), QpState::Init | QpState::Error) {
             return Err("the QP is not ready to receive");
         }
-        if self.is_special() {
-            return self.receive_management(core, packet);
-        }
-        let (headers, path) = (&packet.headers, &self.context.path);
-        if headers.bth.operation.opcode().transport() != Transport::Rc {
+        if headers.bth.operation.opcode().transport() != self.transport() {
             return Err("it is for another transport");
         }
-        if headers.lrh.source.lid() != path.destination.lid() {
-            return Err("it is not from the QP's peer");
+        if self.is_datagram() {
+            return self.receive_datagram(core, port, packet);
+        }
+        self.follow_migration(core, port, headers)?;
+        let path = &self.context.path;
+        if !came_by(path, port, headers) {
+            return Err("it did not come by the QP's path");
         }
         let own_pkey = [path.port.pkey_index()].into_iter();
-        core.ports[self.port()].admit(headers.bth.operation.pkey(), own_pkey).ok_or("bad P_Key")?;
-        if headers.operation().is_response() {
-            self.receive_response(core, packet);
-        } else {
-            self.receive_request(core, packet);
+        core.ports[port].admit(headers.bth.operation.pkey(), own_pkey).ok_or("bad P_Key")?;
+        match self.service() {
+            Service::Uc => return self.receive_unreliable(core, packet),
+            _ if headers.operation().is_response() => self.receive_response(core, packet),
+            _ => self.receive_request(core, packet),
         }
         Ok(())
     }
@@ -167,9 +218,8 @@ impl QueuePair {
         let more = (0..BURST).all(|_| {
             let responded = self.respond(core, out);
             let requested = match self.state() {
-                QpState::ReadyToSend if self.is_special() => self.send_management(core, out),
-                QpState::ReadyToSend => self.request(core, out),
-                _ => false,
+                QpState::ReadyToSend if self.is_datagram() => self.send_datagram(core, out),
+                _ => self.is_sending() && self.request(core, out),
             };
             responded || requested
         });
@@ -184,7 +234,7 @@ impl QueuePair {
         self.timer = None;
         if self.deadline.take_if(|deadline| *deadline <= core.now).is_some() {
             match self.state() {
-                QpState::Error => self.flush_receives(core),
+                QpState::Error => self.flush_receives(core, Syndrome::Flushed),
                 _ => self.time_out(core),
             }
         }
@@ -206,46 +256,18 @@ impl QueuePair {
             self.post_event(core, EventType::QpFatal);
             self.fail(core);
         }
+        if self.state() == QpState::Draining && self.requester.is_drained(self.sends.works.front())
+        {
+            self.set_state(core, QpState::Drained);
+            if self.announce_drained {
+                self.post_event(core, EventType::SendQueueDrained);
+            }
+        }
         if let Some(deadline) = self.deadline
             && self.timer.is_none_or(|timer| deadline < timer)
         {
             self.timer = Some(deadline);
             core.schedule.timers.push(Reverse((deadline, self.index)));
-        }
-    }
-
-    /// Enters the error state, and flushes both queues.
-    fn fail(&mut self, core: &mut Core) {
-        self.set_state(core, QpState::Error);
-        self.flush_sends(core);
-        self.abandon_message(core);
-        self.flush_receives(core);
-    }
-
-    fn flush_sends(&mut self, core: &mut Core) {
-        self.requester.cursor = 0;
-        while let Some(work) = self.sends.works.pop_front() {
-            self.complete_in_error(core, OPCODE_SEND_ERROR, work.address, Syndrome::Flushed);
-        }
-    }
-
-    fn flush_receives(&mut self, core: &mut Core) {
-        while let Some(work) = self.take_receive(core) {
-            self.complete_in_error(core, OPCODE_RECEIVE_ERROR, work.address, Syndrome::Flushed);
-        }
-        self.deadline = (!self.doomed).then_some(core.now + FLUSH_INTERVAL);
-    }
-
-    /// Fails the oldest send, and with it the queue pair or, for datagrams, its send queue.
-    fn fail_send(&mut self, core: &mut Core, syndrome: Syndrome) {
-        if let Some(work) = self.sends.works.pop_front() {
-            self.complete_in_error(core, OPCODE_SEND_ERROR, work.address, syndrome);
-        }
-        if self.is_special() {
-            self.set_state(core, QpState::SendQueueError);
-            self.flush_sends(core);
-        } else {
-            self.fail(core);
         }
     }
 
@@ -256,10 +278,10 @@ impl QueuePair {
     }
 
     fn complete_send(&mut self, core: &mut Core, work: &SendWork) {
-        if work.signaled || self.context.requester.signal_all() {
+        if work.control.flags.signaled() || self.context.requester.signal_all() {
             let cqe = Cqe {
                 byte_count: (work.data.len() as u32).into(),
-                wqe: work.address.into(),
+                wqe: work.wqe.into(),
                 opcode: work.opcode.0,
                 flags: IS_SEND,
                 ..Cqe::default()
@@ -268,23 +290,20 @@ impl QueuePair {
         }
     }
 
-    /// The fields that mean nothing in a failed completion get junk.
-    fn complete_in_error(&mut self, core: &mut Core, opcode: u8, wqe: u32, syndrome: Syndrome) {
-        let doorbell_count = core.rng.u16(..).into();
-        let cqe = Cqe {
-            immediate: transmute!(ErrorDetail { syndrome, vendor_code: 0, doorbell_count }),
-            byte_count: core.rng.u32(..).into(),
-            wqe: wqe.into(),
-            opcode,
-            flags: core.rng.u8(..),
-            ..Cqe::default()
-        };
-        self.complete(core, cqe, false);
+    /// The headers of a packet to the connected peer.
+    fn headers(&self, core: &Core, operation: Operation, psn: u32) -> Headers {
+        self.headers_for(core, &self.context.path, self.context.remote_qp, operation, psn)
     }
 
-    /// The headers that every packet to the connected peer starts with.
-    fn headers(&self, core: &Core, operation: Operation, psn: u32) -> Headers {
-        let (path, port) = (&self.context.path, &core.ports[self.port()]);
+    fn headers_for(
+        &self,
+        core: &Core,
+        path: &Path,
+        remote_qp: Number,
+        operation: Operation,
+        psn: u32,
+    ) -> Headers {
+        let port = &core.ports[self.port()];
         let mut headers = Headers::default();
         headers.lrh.route.set_destination_lid(path.destination.lid());
         headers.lrh.route.set_service_level(path.class.service_level());
@@ -301,18 +320,23 @@ impl QueuePair {
             destination_gid: path.remote_gid,
             ..Grh::default()
         });
-        headers.bth.operation.set_opcode(BthOpcode::of(Transport::Rc, operation));
-        headers.bth.operation.set_migrated(true);
+        headers.bth.operation.set_opcode(BthOpcode::of(self.transport(), operation));
+        headers.bth.operation.set_migrated(self.context.flags.migration() == Migration::Migrated);
         headers.bth.operation.set_pkey(port.pkey(path.port.pkey_index()));
-        headers.bth.destination_qp = Number::of(self.context.remote_qp.value());
+        headers.bth.destination_qp = Number::of(remote_qp.value());
         headers.bth.sequence.set_psn(psn & Number::MASK);
         headers
     }
 
     /// Sends a packet whose payload is the core's.
     fn transmit(&self, core: &Core, out: &mut Outbox, headers: Headers) {
-        if let Some(route) = core.ports[self.port()].route(&headers) {
+        for route in core.ports[self.port()].routes(&headers) {
             out.push(route, &Packet { headers, payload: &core.payload });
         }
     }
+}
+
+fn came_by(path: &Path, port: usize, headers: &Headers) -> bool {
+    usize::from(path.port.number()) == port + 1
+        && path.destination.lid() == headers.lrh.source.lid()
 }

@@ -1,26 +1,24 @@
-//! The reliable connection's requester: segmentation, acknowledgements and retransmission.
+//! A connection's requester: cutting requests into packets, and sending them again.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use mthca_abi::card::Number;
 use mthca_abi::card::cq::Syndrome;
-use mthca_abi::card::qp::QpState;
+use mthca_abi::card::qp::{Migration, QpState, Service};
 use mthca_abi::card::wqe::WqeOpcode;
-use mthca_abi::wire::header::{AckKind, Aeth, NakCode, Operation, Reth};
+use mthca_abi::wire::header::{AtomicEth, Operation, Reth};
 
 use super::QueuePair;
-use super::send_queue::SendWork;
+use super::send_wqe::{Operand, SendWork};
 use crate::chip::Core;
 use crate::chip::memory::Access;
-use crate::packet::{Outbox, Packet};
+use crate::packet::Outbox;
 
 /// The most packets that go unacknowledged. It bounds what one loss costs.
 const WINDOW: u64 = 256;
 const LOG_MAX_ACK_INTERVAL: u8 = 6;
 /// Timeouts have a floor of about half a millisecond, as the standard allows.
 const MIN_TIMEOUT_CODE: u8 = 7;
-const ENDLESS_RNR_RETRIES: u8 = 7;
 
 /// Sequence numbers here are not cut to 24 bits, so they compare plainly.
 #[derive(Default)]
@@ -30,18 +28,18 @@ pub(super) struct Requester {
     /// The next to send. It goes back to `unacked` for a retransmission.
     pub next: u64,
     /// The first that was never sent.
-    unsent: u64,
+    pub unsent: u64,
     /// The first that no fetched WQE has.
     unallotted: u64,
     /// The position, among the fetched WQEs, of the one that holds `next`.
     pub cursor: usize,
-    /// Reads before the cursor.
-    reads: u32,
-    retries: u8,
-    rnr_retries: u8,
+    /// Reads and atomics before the cursor.
+    pub reads: u32,
+    pub retries: u8,
+    pub rnr_retries: u8,
     /// It has gone back, and responses to the earlier attempt may still arrive.
-    recovering: bool,
-    awaiting_receiver: bool,
+    pub recovering: bool,
+    pub awaiting_receiver: bool,
 }
 
 impl Requester {
@@ -56,26 +54,29 @@ impl Requester {
         start..self.unallotted
     }
 
-    fn go_back(&mut self) {
+    /// Whether no request has been started and not finished.
+    pub fn is_drained(&self, oldest: Option<&SendWork>) -> bool {
+        oldest.is_none_or(|work| work.psns.start >= self.unsent)
+    }
+
+    /// Gives up on every fetched WQE.
+    pub fn skip_all(&mut self) {
+        let psn = self.unallotted;
+        *self = Self { unacked: psn, next: psn, unsent: psn, unallotted: psn, ..Self::default() };
+    }
+
+    pub fn go_back(&mut self) {
         (self.next, self.cursor, self.reads) = (self.unacked, 0, 0);
         self.recovering = true;
     }
-}
-
-/// How long a receiver-not-ready NAK with this timer code asks the requester to wait.
-fn rnr_delay(code: u8) -> Duration {
-    let ten_micros: u64 = match code {
-        0 => 1 << 16,
-        1 => 1,
-        _ => (2 + u64::from(code % 2)) << (code / 2 - 1),
-    };
-    Duration::from_micros(10 * ten_micros)
 }
 
 fn operation(opcode: WqeOpcode, first: bool, last: bool) -> Operation {
     use Operation as Op;
     let [start, middle, end, only] = match opcode {
         WqeOpcode::Read => return Op::ReadRequest,
+        WqeOpcode::CompareSwap => return Op::CompareSwap,
+        WqeOpcode::FetchAdd => return Op::FetchAdd,
         WqeOpcode::Write => [Op::WriteFirst, Op::WriteMiddle, Op::WriteLast, Op::WriteOnly],
         WqeOpcode::WriteWithImmediate => [
             Op::WriteFirst,
@@ -101,14 +102,18 @@ impl QueuePair {
     pub(super) fn request(&mut self, core: &mut Core, out: &mut Outbox) -> bool {
         let Requester { next, unacked, cursor, reads, awaiting_receiver, .. } = self.requester;
         let Some(work) = self.sends.works.get(cursor) else { return false };
-        let is_read = work.opcode == WqeOpcode::Read;
+        let (fetches, end) = (work.fetches(), work.psns.end);
         let held_by_reads = work.fence && reads > 0
-            || is_read && reads >= 1 << self.context.requester.log_read_depth();
-        if awaiting_receiver || held_by_reads || next - unacked >= WINDOW {
+            || fetches && reads >= 1 << self.context.requester.log_read_depth();
+        let held_by_drain =
+            self.state() == QpState::Draining && self.requester.is_drained(Some(work));
+        if awaiting_receiver || held_by_reads || held_by_drain || next - unacked >= WINDOW {
             return false;
         }
+        if work.psns.is_empty() {
+            return cursor == 0 && self.execute_local(core);
+        }
 
-        let end = work.psns.end;
         if let Err(syndrome) = self.send_packet(core, work, out) {
             self.sends.works[cursor].fault = Some(syndrome);
             if cursor == 0 {
@@ -118,26 +123,49 @@ impl QueuePair {
         }
 
         let requester = &mut self.requester;
-        requester.next = if is_read { end } else { next + 1 };
+        requester.next = if fetches { end } else { next + 1 };
         requester.unsent = requester.unsent.max(requester.next);
         requester.cursor += usize::from(requester.next == end);
-        requester.reads += u32::from(is_read);
-        if self.deadline.is_none() {
+        requester.reads += u32::from(fetches);
+        if self.service() == Service::Uc {
+            self.advance(core, next + 1);
+        } else if self.deadline.is_none() {
             self.restart_timer(core);
         }
         true
     }
 
+    /// Runs the oldest WQE, which sends no packet. Returns whether it succeeded.
+    fn execute_local(&mut self, core: &mut Core) -> bool {
+        let Some(work) = self.sends.works.front() else { return false };
+        let mut failure = work.fault;
+        if let (Operand::Bind(request), None) = (&work.operand, failure)
+            && let Err(fault) = core.memory.bind(self.pd(), request)
+        {
+            self.report_fault(core, fault);
+            failure = Some(Syndrome::WindowBind);
+        }
+        match failure {
+            Some(syndrome) => self.fail_send(core, syndrome),
+            None => self.advance(core, self.requester.unacked),
+        }
+        failure.is_none()
+    }
+
     /// What can be known to be wrong with a request before any of it is sent.
     fn check_request(&self, core: &mut Core, work: &SendWork) -> Result<(), Syndrome> {
-        let is_read = work.opcode == WqeOpcode::Read;
-        if is_read && !self.context.requester.reads() {
+        let (enables, len) = (self.context.requester, work.data.len());
+        let (enabled, fits) = match work.operand {
+            Operand::Atomic(_) => (enables.atomics(), len == 8),
+            _ => (enables.reads() || !work.fetches(), len <= self.max_message()),
+        };
+        if !enabled || work.fetches() && self.service() == Service::Uc {
             return Err(Syndrome::LocalQpOperation);
         }
-        if work.data.len() > self.max_message() {
+        if !fits {
             return Err(Syndrome::LocalLength);
         }
-        let access = if is_read { Access::LocalWrite } else { Access::LocalRead };
+        let access = if work.fetches() { Access::LocalWrite } else { Access::LocalRead };
         work.data.check(&core.memory, access(self.pd())).map_err(|_| Syndrome::LocalProtection)
     }
 
@@ -158,7 +186,7 @@ impl QueuePair {
         let operation = operation(work.opcode, first, last);
         let is_read = operation == Operation::ReadRequest;
 
-        core.payload.resize(if is_read { 0 } else { remaining.min(self.mtu()) as usize }, 0);
+        core.payload.resize(if work.fetches() { 0 } else { remaining.min(self.mtu()) as usize }, 0);
         work.data.read(&core.memory, self.pd(), offset, &mut core.payload).map_err(|fault| {
             self.report_fault(core, fault);
             Syndrome::LocalProtection
@@ -167,7 +195,8 @@ impl QueuePair {
         let mut headers = self.headers(core, operation, psn as u32);
         let interval = 1 << self.context.requester.log_ack_interval().min(LOG_MAX_ACK_INTERVAL);
         let position = psn - work.psns.start + 1;
-        headers.bth.sequence.set_ack_request(last || is_read || position.is_multiple_of(interval));
+        let wants_ack = last || is_read || position.is_multiple_of(interval);
+        headers.bth.sequence.set_ack_request(wants_ack && self.service() == Service::Rc);
         let completes_receive = last && (operation.is_send() || operation.has_immediate());
         headers.bth.operation.set_solicited(completes_receive && work.control.flags.solicited());
         headers.immediate = operation.has_immediate().then_some(work.control.immediate);
@@ -177,11 +206,20 @@ impl QueuePair {
             key: work.remote.key,
             length: (remaining as u32).into(),
         });
+        if let Operand::Atomic(operands) = work.operand {
+            let (address, key) = (work.remote.address, work.remote.key);
+            headers.atomic = Some(AtomicEth {
+                address,
+                key,
+                swap_or_add: operands.swap_or_add,
+                compare: operands.compare,
+            });
+        }
         self.transmit(core, out, headers);
         Ok(())
     }
 
-    fn restart_timer(&mut self, core: &Core) {
+    pub(super) fn restart_timer(&mut self, core: &Core) {
         if self.requester.awaiting_receiver {
             return;
         }
@@ -197,128 +235,15 @@ impl QueuePair {
         }
     }
 
-    fn retry(&mut self, core: &mut Core) {
-        if self.requester.retries >= self.context.requester.retries() {
+    pub(super) fn retry(&mut self, core: &mut Core) {
+        if self.requester.retries < self.context.requester.retries() {
+            self.requester.retries += 1;
+        } else if self.context.flags.migration() == Migration::Armed {
+            self.migrate(core);
+        } else {
             return self.fail_send(core, Syndrome::RetryExceeded);
         }
-        self.requester.retries += 1;
         self.requester.go_back();
         self.restart_timer(core);
-    }
-
-    pub(super) fn receive_response(&mut self, core: &mut Core, packet: &Packet) {
-        let Requester { unacked, unsent, .. } = self.requester;
-        let ahead = packet.headers.bth.sequence.psn().wrapping_sub(unacked as u32) & Number::MASK;
-        let psn = unacked + u64::from(ahead);
-        if self.state() != QpState::ReadyToSend || psn >= unsent {
-            return;
-        }
-
-        let aeth =
-            packet.headers.aeth.filter(|_| packet.headers.operation() == Operation::Acknowledge);
-        let covered = psn + u64::from(aeth.is_some_and(|aeth| aeth.kind() == AckKind::Ack));
-        if !self.acknowledge_before(core, covered) {
-            // It answers something beyond a read, so part of that read's response was lost.
-            if !self.requester.recovering {
-                self.retry(core);
-            }
-            return;
-        }
-        match aeth {
-            Some(aeth) => self.obey(core, aeth),
-            None => self.receive_read_data(core, packet),
-        }
-        if self.state() == QpState::ReadyToSend {
-            self.fetch_ahead(core);
-        }
-    }
-
-    /// Acknowledges everything before `psn`. Returns false if a read, which needs its data, is left.
-    fn acknowledge_before(&mut self, core: &mut Core, psn: u64) -> bool {
-        while self.requester.unacked < psn {
-            match self.sends.works.front() {
-                Some(work) if work.opcode != WqeOpcode::Read => {
-                    self.advance(core, psn.min(work.psns.end));
-                }
-                _ => return false,
-            }
-        }
-        true
-    }
-
-    /// Moves `unacked` forward within the oldest WQE, and completes it if that is its end.
-    fn advance(&mut self, core: &mut Core, psn: u64) {
-        let requester = &mut self.requester;
-        (requester.unacked, requester.next) = (psn, requester.next.max(psn));
-        (requester.retries, requester.rnr_retries, requester.recovering) = (0, 0, false);
-        if let Some(work) = self.sends.works.pop_front_if(|work| work.psns.end == psn) {
-            if requester.cursor > 0 {
-                requester.cursor -= 1;
-                requester.reads -= u32::from(work.opcode == WqeOpcode::Read);
-            }
-            self.complete_send(core, &work);
-        }
-        self.restart_timer(core);
-    }
-
-    fn obey(&mut self, core: &mut Core, aeth: Aeth) {
-        match (aeth.kind(), NakCode(aeth.value())) {
-            (AckKind::Ack, _) => {}
-            (AckKind::ReceiverNotReady, _) => self.await_receiver(core, aeth.value()),
-            (AckKind::Nak, NakCode::Sequence) => self.retry(core),
-            (AckKind::Nak, NakCode::InvalidRequest) => {
-                self.fail_send(core, Syndrome::RemoteInvalidRequest);
-            }
-            (AckKind::Nak, NakCode::RemoteAccess) => self.fail_send(core, Syndrome::RemoteAccess),
-            (AckKind::Nak, NakCode::RemoteOperation) => {
-                self.fail_send(core, Syndrome::RemoteOperation);
-            }
-            _ => self.fail_send(core, Syndrome::BadResponse),
-        }
-    }
-
-    fn await_receiver(&mut self, core: &mut Core, timer_code: u8) {
-        let (requester, allowed) =
-            (&mut self.requester, self.context.path.destination.rnr_retries());
-        if allowed != ENDLESS_RNR_RETRIES {
-            if requester.rnr_retries >= allowed {
-                return self.fail_send(core, Syndrome::RnrRetryExceeded);
-            }
-            requester.rnr_retries += 1;
-        }
-        requester.retries = 0;
-        requester.go_back();
-        requester.awaiting_receiver = true;
-        self.deadline = Some(core.now + rnr_delay(timer_code));
-    }
-
-    fn receive_read_data(&mut self, core: &mut Core, packet: &Packet) {
-        let Some(work) = self.sends.works.front() else { return };
-        let psn = self.requester.unacked;
-        let offset = (psn - work.psns.start) * self.mtu();
-        let expected = work.opcode == WqeOpcode::Read
-            && packet.headers.operation() != Operation::AtomicAcknowledge
-            && packet.payload.len() as u64 == (work.data.len() - offset).min(self.mtu());
-        if !expected {
-            return self.fail_send(core, Syndrome::BadResponse);
-        }
-        match work.data.write(&core.memory, self.pd(), offset, packet.payload) {
-            Ok(()) => self.advance(core, psn + 1),
-            Err(fault) => {
-                self.report_fault(core, fault);
-                self.fail_send(core, Syndrome::LocalProtection);
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rnr_timer_codes_are_the_standards() {
-        let micros = [0, 1, 2, 3, 4, 12, 13, 31].map(|code| rnr_delay(code).as_micros());
-        assert_eq!(micros, [655_360, 10, 20, 30, 40, 640, 960, 491_520]);
     }
 }

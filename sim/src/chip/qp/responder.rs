@@ -1,15 +1,17 @@
-//! The reliable connection's responder: executing requests in order, and answering them.
+//! A connection's responder: executing requests in order, and answering them.
 
 use std::collections::VecDeque;
 
 use mthca_abi::card::Number;
-use mthca_abi::card::cq::{OPCODE_RECEIVE_ERROR, Syndrome};
+use mthca_abi::card::cq::Syndrome;
 use mthca_abi::card::eq::EventType;
 use mthca_abi::card::qp::QpState;
-use mthca_abi::wire::header::{AckKind, Aeth, NO_CREDIT_COUNT, NakCode, Operation, Reth};
+use mthca_abi::wire::header::{
+    AckKind, Aeth, AtomicAckEth, NO_CREDIT_COUNT, NakCode, Operation, Reth,
+};
 
 use super::QueuePair;
-use super::receive_queue::ReceiveWork;
+
 use crate::chip::Core;
 use crate::chip::memory::Access;
 use crate::packet::{Outbox, Packet};
@@ -19,25 +21,26 @@ const HALF_OF_PSNS: u32 = 1 << 23;
 
 /// A message of which some packets have come.
 enum Message {
-    Send { work: ReceiveWork, received: u64 },
+    Send { received: u64 },
     Write { target: Reth, received: u64 },
 }
 
 /// Responses leave in order. A read's data is fetched as it leaves, so later writes can pass it.
 enum Response {
     Acknowledge { psn: u32, aeth: Aeth },
+    Atomic { psn: u32, aeth: Aeth, original: u64 },
     Read { psn: u32, aeth: Aeth, source: Reth, sent: u64 },
 }
 
 /// Why a request was not executed.
-enum Rejection {
+pub(super) enum Rejection {
     NotReady,
     /// With no receive to blame, the error is reported by an event.
     Fatal(NakCode),
-    FailedReceive(NakCode, u32, Syndrome),
+    FailedReceive(NakCode, Syndrome),
 }
 
-const INVALID: Rejection = Rejection::Fatal(NakCode::InvalidRequest);
+pub(super) const INVALID: Rejection = Rejection::Fatal(NakCode::InvalidRequest);
 
 #[derive(Default)]
 pub(super) struct Responder {
@@ -45,6 +48,8 @@ pub(super) struct Responder {
     pub messages: u32,
     message: Option<Message>,
     responses: VecDeque<Response>,
+    /// The PSN and the result of the latest atomics, which must not be executed twice.
+    pub atomics: VecDeque<(u32, u64)>,
     /// A NAK is out, so packets beyond the expected one are dropped in silence.
     awaiting_retry: bool,
     established: bool,
@@ -59,6 +64,11 @@ impl Responder {
         self.responses.clear();
     }
 
+    pub fn answer_atomic(&mut self, psn: u32, original: u64) {
+        let aeth = self.aeth(AckKind::Ack, NO_CREDIT_COUNT);
+        self.responses.push_back(Response::Atomic { psn, aeth, original });
+    }
+
     fn aeth(&self, kind: AckKind, value: u8) -> Aeth {
         Aeth::new().with_kind(kind).with_value(value).with_msn(self.messages & Number::MASK)
     }
@@ -69,12 +79,25 @@ impl Responder {
     }
 }
 
+fn starts_message(operation: Operation) -> bool {
+    use Operation as Op;
+    !matches!(
+        operation,
+        Op::SendMiddle
+            | Op::SendLast
+            | Op::SendLastWithImmediate
+            | Op::WriteMiddle
+            | Op::WriteLast
+            | Op::WriteLastWithImmediate
+    )
+}
+
 impl QueuePair {
     pub(super) fn receive_request(&mut self, core: &mut Core, packet: &Packet) {
-        let sequence = packet.headers.bth.sequence;
-        let (psn, expected) = (sequence.psn(), self.responder.expected);
-        let read =
-            packet.headers.reth.filter(|_| packet.headers.operation() == Operation::ReadRequest);
+        let headers = &packet.headers;
+        let (psn, expected) = (headers.bth.sequence.psn(), self.responder.expected);
+        let read = headers.reth.filter(|_| headers.operation() == Operation::ReadRequest);
+        let fetches = read.is_some() || headers.atomic.is_some();
         let result = match psn.wrapping_sub(expected) & Number::MASK {
             0 => self.execute(core, packet, read),
             1..HALF_OF_PSNS => {
@@ -83,19 +106,44 @@ impl QueuePair {
                 }
                 return;
             }
-            _ => read.map_or(Ok(()), |source| {
+            _ if fetches => {
                 // The requester has gone back, and will ask again for whatever follows.
                 self.responder.responses.retain(|response| response.precedes(psn));
-                self.accept_read(core, psn, source)
-            }),
+                match read {
+                    Some(source) => self.accept_read(core, psn, source),
+                    None => self.repeat_atomic(psn),
+                }
+            }
+            _ => Ok(()),
         };
         match result {
-            Ok(()) if sequence.ack_request() && read.is_none() => {
+            Ok(()) if headers.bth.sequence.ack_request() && !fetches => {
                 self.responder.answer(psn, AckKind::Ack, NO_CREDIT_COUNT);
             }
             Ok(()) => {}
             Err(rejection) => self.reject(core, psn, rejection),
         }
+    }
+
+    /// Nothing is answered. A message with a gap or a fault is lost, and its receive is used again.
+    pub(super) fn receive_unreliable(
+        &mut self,
+        core: &mut Core,
+        packet: &Packet,
+    ) -> Result<(), &'static str> {
+        let (operation, psn) = (packet.headers.operation(), packet.headers.bth.sequence.psn());
+        if !operation.is_send() && !operation.is_write() {
+            return Err("UC has only sends and writes");
+        }
+        if psn != self.responder.expected || starts_message(operation) {
+            (self.responder.expected, self.responder.message) = (psn, None);
+        }
+        let Err(rejection) = self.execute(core, packet, None) else { return Ok(()) };
+        self.responder.message = None;
+        if let Rejection::FailedReceive(_, syndrome) = rejection {
+            self.fail_receive(core, syndrome);
+        }
+        Err("its message is lost")
     }
 
     fn reject(&mut self, core: &mut Core, psn: u32, rejection: Rejection) {
@@ -104,8 +152,8 @@ impl QueuePair {
                 let timer = self.context.receive.rnr_timer();
                 return self.responder.answer(psn, AckKind::ReceiverNotReady, timer);
             }
-            Rejection::FailedReceive(code, wqe, syndrome) => {
-                self.complete_in_error(core, OPCODE_RECEIVE_ERROR, wqe, syndrome);
+            Rejection::FailedReceive(code, syndrome) => {
+                self.fail_receive(core, syndrome);
                 code
             }
             Rejection::Fatal(code) => {
@@ -119,13 +167,6 @@ impl QueuePair {
         };
         self.responder.answer(psn, AckKind::Nak, code.0);
         self.fail(core);
-    }
-
-    /// Flushes the receive of a message that will never end.
-    pub(super) fn abandon_message(&mut self, core: &mut Core) {
-        if let Some(Message::Send { work, .. }) = self.responder.message.take() {
-            self.complete_in_error(core, OPCODE_RECEIVE_ERROR, work.address, Syndrome::Flushed);
-        }
     }
 
     /// Executes the packet that is next in sequence.
@@ -143,14 +184,11 @@ impl QueuePair {
         }
 
         let operation = packet.headers.operation();
-        let continues = match operation {
-            Op::SendMiddle | Op::SendLast | Op::SendLastWithImmediate => {
-                matches!(self.responder.message, Some(Message::Send { .. }))
-            }
-            Op::WriteMiddle | Op::WriteLast | Op::WriteLastWithImmediate => {
-                matches!(self.responder.message, Some(Message::Write { .. }))
-            }
-            _ => self.responder.message.is_none(),
+        let continues = match self.responder.message {
+            None => starts_message(operation),
+            Some(_) if starts_message(operation) => false,
+            Some(Message::Send { .. }) => operation.is_send(),
+            Some(Message::Write { .. }) => operation.is_write(),
         };
         let last =
             !matches!(operation, Op::SendFirst | Op::SendMiddle | Op::WriteFirst | Op::WriteMiddle);
@@ -164,6 +202,9 @@ impl QueuePair {
             self.responder.messages = self.responder.messages.wrapping_add(1);
             self.accept_read(core, self.responder.expected, source)?;
             packets = source.length.get().div_ceil(self.mtu() as u32).max(1);
+        } else if let Some(request) = packet.headers.atomic {
+            self.responder.messages = self.responder.messages.wrapping_add(1);
+            self.execute_atomic(core, operation, request)?;
         } else {
             match operation {
                 _ if operation.is_send() => self.execute_send(core, packet, last)?,
@@ -183,30 +224,27 @@ impl QueuePair {
         packet: &Packet,
         last: bool,
     ) -> Result<(), Rejection> {
-        let (work, offset) = match self.responder.message.take() {
-            Some(Message::Send { work, received }) => (work, received),
-            _ => (self.take_receive(core).ok_or(Rejection::NotReady)?, 0),
+        let offset = match self.responder.message {
+            Some(Message::Send { received }) => received,
+            _ => 0,
         };
-        let received = offset + packet.payload.len() as u64;
-        let failed = |code, syndrome| Rejection::FailedReceive(code, work.address, syndrome);
-        if received > work.data.len().min(self.max_message()) {
-            return Err(failed(NakCode::InvalidRequest, Syndrome::LocalLength));
+        let (received, max_message) = (offset + packet.payload.len() as u64, self.max_message());
+        let work = self.claim_receive(core).ok_or(Rejection::NotReady)?;
+        if received > work.data.len().min(max_message) {
+            return Err(Rejection::FailedReceive(NakCode::InvalidRequest, Syndrome::LocalLength));
         }
-        if let Err(fault) = work.data.write(&core.memory, self.pd(), offset, packet.payload) {
+        if let Err(fault) = work.data.write(&core.memory, work.pd, offset, packet.payload) {
             self.report_fault(core, fault);
-            return Err(failed(NakCode::RemoteOperation, Syndrome::LocalProtection));
+            return Err(Rejection::FailedReceive(
+                NakCode::RemoteOperation,
+                Syndrome::LocalProtection,
+            ));
         }
+        self.responder.message = (!last).then_some(Message::Send { received });
         if last {
-            self.complete_receive(core, packet, &work, received);
-        } else {
-            self.responder.message = Some(Message::Send { work, received });
+            self.complete_receive(core, &packet.headers, received, 0);
         }
         Ok(())
-    }
-
-    fn complete_receive(&mut self, core: &mut Core, last: &Packet, work: &ReceiveWork, len: u64) {
-        let cqe = self.receive_cqe(core, &last.headers, work.address, len);
-        self.complete(core, cqe, last.headers.bth.operation.solicited());
     }
 
     /// Checks the whole of a request's range before any of it is touched. An empty one needs no key.
@@ -243,32 +281,34 @@ impl QueuePair {
         if received > len || last != (received == len) {
             return Err(INVALID);
         }
-        let work = match packet.headers.immediate {
-            Some(_) => Some(self.take_receive(core).ok_or(Rejection::NotReady)?),
-            None => None,
-        };
+        let notifies = packet.headers.immediate.is_some();
+        if notifies {
+            self.claim_receive(core).ok_or(Rejection::NotReady)?;
+        }
 
         let address = target.address.get().wrapping_add(offset);
         if len > 0
             && let Err(fault) = core.memory.write(access, target.key.get(), address, packet.payload)
         {
             self.report_fault(core, fault);
-            return Err(work.map_or(Rejection::Fatal(NakCode::RemoteAccess), |work| {
-                Rejection::FailedReceive(NakCode::RemoteAccess, work.address, Syndrome::LocalAccess)
-            }));
+            return Err(Rejection::Fatal(NakCode::RemoteAccess));
         }
         self.responder.message = (!last).then_some(Message::Write { target, received });
-        if let Some(work) = work {
-            self.complete_receive(core, packet, &work, len);
+        if notifies {
+            self.complete_receive(core, &packet.headers, len, 0);
         }
         Ok(())
     }
 
-    fn accept_read(&mut self, core: &mut Core, psn: u32, source: Reth) -> Result<(), Rejection> {
+    /// Whether one more read or atomic may be under way.
+    pub(super) fn has_read_entry(&self) -> bool {
         let responses = self.responder.responses.iter();
-        let reads = responses.filter(|response| matches!(response, Response::Read { .. })).count();
-        let allowed = self.context.responder;
-        if !allowed.reads() || reads >= 1 << allowed.log_read_depth() {
+        let held = responses.filter(|response| !matches!(response, Response::Acknowledge { .. }));
+        held.count() < 1 << self.context.responder.log_read_depth()
+    }
+
+    fn accept_read(&mut self, core: &mut Core, psn: u32, source: Reth) -> Result<(), Rejection> {
+        if !self.context.responder.reads() || !self.has_read_entry() {
             return Err(INVALID);
         }
         self.check_range(core, Access::RemoteRead(self.pd()), source)?;
@@ -284,6 +324,13 @@ impl QueuePair {
             Some(Response::Acknowledge { psn, aeth }) => {
                 let mut headers = self.headers(core, Operation::Acknowledge, psn);
                 headers.aeth = Some(aeth);
+                core.payload.clear();
+                self.transmit(core, out, headers);
+            }
+            Some(Response::Atomic { psn, aeth, original }) => {
+                let mut headers = self.headers(core, Operation::AtomicAcknowledge, psn);
+                headers.aeth = Some(aeth);
+                headers.atomic_ack = Some(AtomicAckEth { original: original.into() });
                 core.payload.clear();
                 self.transmit(core, out, headers);
             }
@@ -336,7 +383,9 @@ impl QueuePair {
 impl Response {
     /// Whether its next packet comes before `psn`.
     fn precedes(&self, psn: u32) -> bool {
-        let (Self::Acknowledge { psn: own, .. } | Self::Read { psn: own, .. }) = *self;
+        let (Self::Acknowledge { psn: own, .. }
+        | Self::Atomic { psn: own, .. }
+        | Self::Read { psn: own, .. }) = *self;
         (1..HALF_OF_PSNS).contains(&(psn.wrapping_sub(own) & Number::MASK))
     }
 }

@@ -1,116 +1,58 @@
 //! The commands that create, change and reset a queue pair.
-//!
-//! Each transition takes only its own fields from the mailbox, and those that the optional mask
-//! names. Linux leaves the rest zero.
 
-use std::ops::Range;
+use std::collections::VecDeque;
 
 use mthca_abi::card::command::{Opcode, Status};
 use mthca_abi::card::doorbell::RecordKind;
-use mthca_abi::card::qp::{Migration, Optional, Path, QpContext, QpParameters, QpState, Service};
-use mthca_abi::card::wqe::MIN_STRIDE;
+use mthca_abi::card::qp::{Migration, Optional, QpContext, QpParameters, QpState, Service};
 
 use super::QueuePair;
+use super::context::{check_context, read_entries, take_fields, work_ring};
 use super::receive_queue::ReceiveQueue;
 use super::requester::Requester;
 use super::responder::Responder;
-use super::send_queue::{SendQueue, WorkRing};
+use super::send_queue::SendQueue;
+use crate::Model;
 use crate::chip::firmware::Refusal;
-use crate::chip::limits::{GIDS, LOG_MAX_QUEUE_DEPTH, MTU_CAP, PKEYS};
 use crate::chip::memory::Memory;
 use crate::chip::records::RecordSlot;
-use crate::chip::tables::require_usable_pd;
 use crate::chip::{Chip, Core};
 use crate::violation::Checked;
 
-const LOG_DATAGRAM_SIZE: u8 = 11;
+/// A new queue pair's two queues, and their doorbell records.
+fn queues(
+    memory: &Memory,
+    context: &QpContext,
+) -> Checked<(SendQueue, ReceiveQueue, Vec<RecordSlot>)> {
+    let shared = context.srq.attached().then(|| ReceiveQueue::Shared(context.srq.number()));
+    if memory.spec.is_tavor() {
+        let receives = shared.unwrap_or(ReceiveQueue::Rung(VecDeque::new()));
+        return Ok((SendQueue::new(None), receives, Vec::new()));
+    }
 
-fn work_ring(name: &str, base: u32, stride_code: u8, log_depth: u8) -> Checked<WorkRing> {
-    let ring = WorkRing::new(base, stride_code, log_depth);
-    let WorkRing { stride, depth, .. } = ring;
-    require!(
-        stride >= MIN_STRIDE
-            && (base as usize).is_multiple_of(stride)
-            && log_depth <= LOG_MAX_QUEUE_DEPTH,
-        QpContext,
-        "a {name} ring of {depth} WQEs of {stride} bytes at {base:#x}"
+    let mut records = Vec::new();
+    let mut record = |index, kind| {
+        let slot =
+            RecordSlot::new(memory, context.uar.value(), index, kind, context.number.value())?;
+        slot.read(memory)?;
+        records.push(slot.clone());
+        Checked::Ok(slot)
+    };
+    let sizes = context.sizes;
+    let sends = (
+        work_ring(memory, context.send_base.get(), sizes.send_stride(), sizes.log_send_depth())?,
+        record(context.send_record.get(), RecordKind::Send)?,
     );
-    Ok(ring)
-}
-
-/// The part of a path that says where packets go.
-fn take_address(path: &mut Path, new: &Path) {
-    let (port, rnr_retries, timeout) =
-        (path.port, path.destination.rnr_retries(), path.timing.ack_timeout());
-    *path = Path { port, ..*new };
-    path.destination.set_rnr_retries(rnr_retries);
-    path.timing.set_ack_timeout(timeout);
-}
-
-fn take_fields(context: &mut QpContext, new: &QpContext, fields: Optional) {
-    let (requester, responder) = (&mut context.requester, &mut context.responder);
-    let path = &mut context.path;
-    for field in fields {
-        match field {
-            Optional::ALTERNATE_PATH => context.alternate_path = new.alternate_path,
-            Optional::REMOTE_READS => responder.set_reads(new.responder.reads()),
-            Optional::REMOTE_ATOMICS => responder.set_atomics(new.responder.atomics()),
-            Optional::REMOTE_WRITES => responder.set_writes(new.responder.writes()),
-            Optional::PKEY_INDEX => path.port.set_pkey_index(new.path.port.pkey_index()),
-            Optional::QKEY => context.qkey = new.qkey,
-            Optional::RNR_TIMER => context.receive.set_rnr_timer(new.receive.rnr_timer()),
-            Optional::PATH => take_address(path, &new.path),
-            Optional::REQUESTER_READ_DEPTH => {
-                requester.set_log_read_depth(new.requester.log_read_depth());
-            }
-            Optional::RESPONDER_READ_DEPTH => {
-                responder.set_log_read_depth(new.responder.log_read_depth());
-            }
-            Optional::MIGRATION => context.flags.set_migration(new.flags.migration()),
-            Optional::PORT => path.port.set_number(new.path.port.number()),
-            Optional::RETRIES => requester.set_retries(new.requester.retries()),
-            Optional::ACK_TIMEOUT => path.timing.set_ack_timeout(new.path.timing.ack_timeout()),
-            Optional::RNR_RETRIES => {
-                path.destination.set_rnr_retries(new.path.destination.rnr_retries());
-            }
-            Optional::SCHEDULE_QUEUE => {
-                context.sizes.set_schedule_queue(new.sizes.schedule_queue())
-            }
-            _ => {}
-        }
-    }
-}
-
-/// Checks the fields that the context's state has brought into use.
-fn check_context(core: &Core, context: &QpContext) -> Checked {
-    let (path, sizes, state) = (&context.path, context.sizes, context.flags.state());
-    let port_exists = (1..=core.ports.len()).contains(&path.port.number().into());
-    let pkey_exists = usize::from(path.port.pkey_index()) < PKEYS;
-    require!(port_exists && pkey_exists, QpContext, "{:?}", path.port);
-    let migrated = context.flags.migration() == Migration::Migrated;
-    require!(migrated || context.alternate_path != Path::default(), QpContext, "not migrated");
-    require!(context.responder.signal_all(), QpContext, "receives must all be signalled");
-    if state == QpState::Init {
-        return Ok(());
-    }
-    if context.flags.service() == Service::Mlx {
-        let usual = (sizes.mtu(), sizes.log_max_message()) == (MTU_CAP, LOG_DATAGRAM_SIZE);
-        require!(usual, QpContext, "datagrams need MTU 2048 and size 2^11: {sizes:?}");
-        return Ok(());
-    }
-    require!((1..=MTU_CAP).contains(&sizes.mtu()), QpContext, "MTU code {}", sizes.mtu());
-    let gid_exists = usize::from(path.timing.gid_index()) < GIDS;
-    require!(gid_exists && path.timing.static_rate() <= 3, QpContext, "{:?}", path.timing);
-    let enabled = state != QpState::ReadyToSend || context.requester.writes();
-    require!(enabled, QpContext, "the requester's write enable is clear");
-    Ok(())
-}
-
-fn read_entries(memory: &Memory, context: &QpContext) -> Checked<Range<u64>> {
-    let count = 1 << context.responder.log_read_depth();
-    let entries = memory.tables.reads.require_range(context.read_entries.get().into(), count)?;
-    memory.icm.require_mapped("the QP's read entries", &entries)?;
-    Ok(entries)
+    let (base, stride) = (context.receive_base.get(), sizes.receive_stride());
+    let receives = match shared {
+        Some(shared) => shared,
+        None => ReceiveQueue::Ring {
+            ring: work_ring(memory, base, stride, sizes.log_receive_depth())?,
+            record: record(context.receive_record.get(), RecordKind::Receive)?,
+            taken: 0,
+        },
+    };
+    Ok((SendQueue::new(Some(sends)), receives, records))
 }
 
 impl Chip {
@@ -136,45 +78,27 @@ impl Chip {
         context.flags.set_state(QpState::Init);
         let wire_number = self.check_service(number, &context)?;
         check_context(&self.core, &context)?;
-        require_usable_pd(context.pd.value())?;
-        let cqs = [context.send_cq.value(), context.receive_cq.value()];
-        for cq in cqs {
-            require!(self.core.cq_mut(cq).is_some(), ResourceState, "CQ {cq:#x} does not exist");
-        }
+        self.check_attachments(&context)?;
 
-        let (memory, sizes) = (&self.core.memory, context.sizes);
+        let memory = &self.core.memory;
         let pinned = vec![memory.tables.qps.entry(index), memory.tables.extended_qps.entry(index)];
         memory.icm.require_mapped("the QP's extended context", &pinned[1])?;
-        let record = |at, kind| RecordSlot::new(memory, context.uar.value(), at, kind, number);
-        let sends = SendQueue::new(
-            work_ring(
-                "send",
-                context.send_base.get(),
-                sizes.send_stride(),
-                sizes.log_send_depth(),
-            )?,
-            record(context.send_record.get(), RecordKind::Send)?,
-        );
-        let (base, stride) = (context.receive_base.get(), sizes.receive_stride());
-        let receives = ReceiveQueue {
-            ring: work_ring("receive", base, stride, sizes.log_receive_depth())?,
-            record: record(context.receive_record.get(), RecordKind::Receive)?,
-            taken: 0,
-        };
-        sends.record.read(memory)?;
-        receives.record.read(memory)?;
+        let (sends, receives, records) = queues(memory, &context)?;
 
         let core = &mut self.core;
-        core.records.claim(&mut core.memory, &sends.record, &receives.record)?;
+        core.records.claim(&mut core.memory, &records)?;
         pinned.iter().for_each(|range| core.memory.icm.pin(range));
-        core.count_cq_users(cqs, 1);
+        core.count_users(&context, 1);
         let mut qp = QueuePair {
             index,
             context,
             wire_number,
             pinned,
+            records,
             sends,
             receives,
+            current_receive: None,
+            announce_drained: false,
             requester: Requester::default(),
             responder: Responder::default(),
             deadline: None,
@@ -187,25 +111,39 @@ impl Chip {
         Ok(())
     }
 
+    fn check_attachments(&mut self, context: &QpContext) -> Checked {
+        let (core, pd) = (&mut self.core, context.pd.value());
+        core.memory.spec.require_usable_pd(pd)?;
+        core.memory.tables.uars.require_usable(context.uar.value())?;
+        for cq in [context.send_cq.value(), context.receive_cq.value()] {
+            require!(core.cq_mut(cq).is_some(), ResourceState, "CQ {cq:#x} does not exist");
+        }
+        if context.srq.attached() {
+            let one_domain = core.memory.spec.model == Model::Tavor;
+            let srq = core.srq_mut(context.srq.number())?;
+            require!(srq.pd() == pd || !one_domain, QpContext, "its SRQ is in another PD");
+            require!(context.responder.invalid_credits(), QpContext, "an SRQ gives no credits");
+        }
+        Ok(())
+    }
+
     /// Returns 0 for a QP0 and 1 for a QP1.
     fn check_service(&self, number: u32, context: &QpContext) -> Checked<Option<u32>> {
         let own_number = context.number.value();
         require!(own_number == number, QpContext, "QP {number:#x} calls itself {own_number:#x}");
-        require!(!context.srq.attached(), NotModelled, "shared receive queues");
+
         let special = self.special_qps.iter().position(|&first| first == Some(number & !1));
         match (context.flags.service(), special) {
-            (Service::Rc, None) => Ok(None),
+            (Service::Rc | Service::Uc | Service::Ud, None) => Ok(None),
             (Service::Mlx, Some(kind))
                 if u32::from(context.path.port.number()) == number % 2 + 1 =>
             {
                 Ok(Some(kind as u32))
             }
-            (service @ (Service::Uc | Service::Ud), None) => {
-                Err(breach!(NotModelled, "{service:?}"))
-            }
+
             (service, _) => Err(breach!(
                 QpContext,
-                "QP {number:#x} is {service:?} on port {}, but the special QPs are at {:#x?}",
+                "QP {number:#x} is {service:?} on port {}, but the special QPs are at {:x?}",
                 context.path.port.number(),
                 self.special_qps
             )),
@@ -227,16 +165,13 @@ impl Chip {
             Opcode::INIT2INIT_QP => (State::Init, State::Init),
             Opcode::INIT2RTR_QP => (State::Init, State::ReadyToReceive),
             Opcode::RTR2RTS_QP => (State::ReadyToReceive, State::ReadyToSend),
+            Opcode::SQD2SQD_QP => (State::Drained, State::Drained),
+            Opcode::SQD2RTS_QP => (State::Drained, State::ReadyToSend),
             Opcode::SQERR2RTS_QP => (State::SendQueueError, State::ReadyToSend),
             _ => (State::ReadyToSend, State::ReadyToSend),
         };
-        match qp.state() {
-            state if state == from => {}
-            // The card enters these by itself, so the driver need not know.
-            State::Error | State::SendQueueError => {
-                return Err(Refusal::Status(Status::BadQpState));
-            }
-            state => return Err(breach!(QpTransition, "QP {number:#x} is {state:?}").into()),
+        if qp.state() != State::Draining || opcode != Opcode::SQD2RTS_QP {
+            qp.require_state(from)?;
         }
 
         let (mut context, new) = (qp.context, &parameters.context);
@@ -257,7 +192,7 @@ impl Chip {
         check_context(core, &context)?;
 
         if to == State::ReadyToReceive {
-            if !qp.is_special() {
+            if qp.service() == Service::Rc {
                 let entries = read_entries(&core.memory, &context)?;
                 core.memory.icm.pin(&entries);
                 qp.pinned.push(entries);
@@ -266,8 +201,26 @@ impl Chip {
         } else if from == State::ReadyToReceive {
             qp.requester = Requester::starting_at(context.send_psn.value());
         }
+        let was_armed = qp.context.flags.migration() == Migration::Armed;
         qp.context = context;
         qp.set_state(core, to);
+        if was_armed && context.flags.migration() == Migration::Migrated {
+            qp.migrate(core);
+        }
+        qp.reschedule(core);
+        Ok(())
+    }
+
+    /// RTS2SQD_QP.
+    pub(in crate::chip) fn drain_qp(&mut self, number: u32, event: bool) -> Result<(), Refusal> {
+        let index = self.locate_qp(number)?;
+        let Some(qp) = self.qps.get_mut(index) else {
+            return Err(breach!(QpTransition, "QP {number:#x} is in the reset state").into());
+        };
+        qp.require_state(QpState::ReadyToSend)?;
+        qp.announce_drained = event;
+        qp.set_state(&mut self.core, QpState::Draining);
+        qp.reschedule(&mut self.core);
         Ok(())
     }
 
@@ -290,9 +243,9 @@ impl Chip {
         let core = &mut self.core;
         if let Some(mut qp) = self.qps.remove(core.memory.tables.qps.index(number)) {
             qp.set_state(core, QpState::Reset);
-            core.records.release(&mut core.memory, &qp.sends.record, &qp.receives.record);
+            core.records.release(&mut core.memory, &qp.records);
             qp.pinned.iter().for_each(|range| core.memory.icm.unpin(range));
-            core.count_cq_users([last.send_cq.value(), last.receive_cq.value()], -1);
+            core.count_users(&last, -1);
         }
         Ok(last)
     }
@@ -302,12 +255,31 @@ impl Chip {
     }
 }
 
+impl QueuePair {
+    fn require_state(&self, wanted: QpState) -> Result<(), Refusal> {
+        match self.state() {
+            state if state == wanted => Ok(()),
+            // The card enters and leaves these by itself, so the driver need not know.
+            QpState::Error | QpState::SendQueueError | QpState::Draining => {
+                Err(Refusal::Status(Status::BadQpState))
+            }
+            state => Err(breach!(QpTransition, "QP {:#x} is {state:?}", self.number()).into()),
+        }
+    }
+}
+
 impl Core {
-    fn count_cq_users(&mut self, cqs: [u32; 2], change: i32) {
-        for number in cqs {
-            if let Some(cq) = self.cq_mut(number) {
+    /// Counts a queue pair in or out of the users of its CQs and its SRQ.
+    fn count_users(&mut self, context: &QpContext, change: i32) {
+        for number in [context.send_cq, context.receive_cq] {
+            if let Some(cq) = self.cq_mut(number.value()) {
                 cq.users = cq.users.saturating_add_signed(change);
             }
+        }
+        if context.srq.attached()
+            && let Ok(srq) = self.srq_mut(context.srq.number())
+        {
+            srq.users = srq.users.saturating_add_signed(change);
         }
     }
 }

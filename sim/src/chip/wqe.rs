@@ -1,10 +1,72 @@
-//! The local memory that a WQE names.
+//! What all work queues share: reading WQEs, and the local memory that they name.
 
 use std::ops::Range;
 
-use mthca_abi::card::wqe::DataSegment;
+use mthca_abi::card::wqe::{DataSegment, END_OF_LIST_KEY, Link, MAX_SIZE, UNIT};
+use zerocopy::{IntoBytes, transmute};
 
-use crate::chip::memory::{Access, Fault, Memory};
+use super::memory::{Access, Fault, Memory};
+use crate::violation::Checked;
+
+/// How a queue reaches its WQEs.
+#[derive(Clone, Copy)]
+pub(super) struct WqeSource {
+    /// The top half of every address.
+    pub high: u32,
+    pub key: u32,
+    pub pd: u32,
+}
+
+pub(super) struct ReceiveWork {
+    /// As its completion names it.
+    pub wqe: u32,
+    pub pd: u32,
+    pub data: ScatterList,
+}
+
+impl WqeSource {
+    pub fn read(&self, memory: &Memory, address: u32, out: &mut [u8]) -> Checked {
+        let address = u64::from(self.high) << 32 | u64::from(address);
+        memory.read(Access::LocalRead(self.pd), self.key, address, out).map_err(Fault::on_ring)
+    }
+
+    pub fn link(&self, memory: &Memory, address: u32) -> Checked<Link> {
+        let mut link = Link::default();
+        self.read(memory, address, link.as_mut_bytes()).map(|()| link)
+    }
+
+    /// Reads a receive of at most `size` bytes, and its link.
+    pub fn receive(
+        &self,
+        memory: &Memory,
+        address: u32,
+        size: usize,
+    ) -> Checked<(ReceiveWork, Link)> {
+        let link = self.link(memory, address)?;
+        let mut bytes = [0; MAX_SIZE];
+        let bytes = &mut bytes[..size.min(memory.spec.limits().max_wqe_size)];
+        self.read(memory, address, bytes)?;
+
+        let mut data = ScatterList::default();
+        for &unit in bytes.as_chunks::<UNIT>().0.iter().skip(1) {
+            let segment: DataSegment = transmute!(unit);
+            // On Tavor the key alone may be a real one.
+            if segment.key == END_OF_LIST_KEY && segment.length == 0 {
+                break;
+            }
+            let written = segment != DataSegment::default();
+            require!(written, UnterminatedScatterList, "the receive at {address:#x}");
+            data.0.push(Piece::of(segment));
+        }
+        let wqe = completion_address(memory, address, size);
+        Ok((ReceiveWork { wqe, pd: self.pd, data }, link))
+    }
+}
+
+/// How a completion names a WQE. Tavor adds its size.
+pub(super) fn completion_address(memory: &Memory, address: u32, size: usize) -> u32 {
+    if memory.spec.is_tavor() { address | (size / UNIT) as u32 } else { address }
+}
 
 pub(super) enum Piece {
     Memory { key: u32, address: u64, len: u64 },

@@ -1,19 +1,22 @@
 //! Memory regions: protection checks and address translation.
 
+mod window;
+
 use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 
 use mthca_abi::card::memory::{
-    MPT_OWNED_BY_SOFTWARE, MTT_ENTRY_SIZE, MTT_PRESENT, MptEntry, table_key,
+    MPT_OWNED_BY_SOFTWARE, MTT_ENTRY_SIZE, MTT_PRESENT, MptEntry, WriteMtt, table_key,
 };
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::icm::{Icm, PAGE};
 use super::slots::Slots;
-use super::tables::{Tables, require_usable_pd};
+use super::tables::Tables;
 use crate::dma::{Iommu, overlap};
+use crate::model::Spec;
 use crate::violation::{Breach, Checked};
 
 const CACHED_TRANSLATIONS: usize = 8;
@@ -25,6 +28,7 @@ pub(crate) enum Access {
     LocalWrite(u32),
     RemoteRead(u32),
     RemoteWrite(u32),
+    Atomic(u32),
     /// A test looks from the card's side. Only the key and the bounds matter.
     Inspection,
 }
@@ -62,6 +66,7 @@ impl Fault {
     }
 }
 
+/// A region, or a window, whose entry names its region while it is bound.
 struct Region {
     entry: MptEntry,
     /// In ICM.
@@ -79,8 +84,8 @@ impl Region {
 }
 
 /// Everything that stands between a key or an ICM address and the host's memory.
-#[derive(Default)]
 pub(crate) struct Memory {
+    pub spec: Spec,
     pub bus: Iommu,
     pub(super) icm: Icm,
     pub(super) tables: Tables,
@@ -88,6 +93,35 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    pub(super) fn new(spec: Spec) -> Self {
+        Self {
+            spec,
+            bus: Iommu::default(),
+            icm: Icm::default(),
+            tables: Tables::default(),
+            regions: Slots::default(),
+        }
+    }
+
+    /// The key that an MPT entry holds, given the one in WQEs and packets.
+    fn table_key(&self, key: u32) -> u32 {
+        if self.spec.is_tavor() { key } else { table_key(key) }
+    }
+
+    fn require_sinai_rule(&self, key: u32) -> Checked {
+        let obeys = (key >> 23 ^ key >> 3) & 1 == 0;
+        require!(obeys || !self.tables.sinai_keys, SinaiKey, "table key {key:#x}");
+        Ok(())
+    }
+
+    /// WRITE_MTT.
+    pub(super) fn write_mtts(&self, request: &WriteMtt, count: usize) -> Checked {
+        let entries = request.entries.get(..count).filter(|_| count > 0 && count.is_multiple_of(2));
+        let entries = entries.ok_or_else(|| breach!(BadParameter, "{count} entries"))?;
+        let range = self.tables.mtts.require_range(request.address.get(), count as u64)?;
+        range.step_by(MTT_ENTRY_SIZE).zip(entries).try_for_each(|(at, mtt)| self.store(at, mtt))
+    }
+
     pub(super) fn load<T: FromBytes + IntoBytes>(&self, icm_address: u64) -> Checked<T> {
         self.icm.load(&self.bus, icm_address)
     }
@@ -138,16 +172,21 @@ impl Memory {
 
     fn check_format(&self, index: u32, entry: &MptEntry) -> Checked {
         let (flags, key) = (entry.flags, entry.key.get());
-        require!(flags.region(), NotModelled, "memory windows");
+
         let complete = flags.status() == MPT_OWNED_BY_SOFTWARE && flags.memory_space();
-        require!(complete, MptFormat, "status must be 0xf and bit 17 set in {flags:?}");
+        require!(
+            complete || !flags.region(),
+            MptFormat,
+            "status must be 0xf and bit 17 set in {flags:?}"
+        );
+        let unbound = flags.region() || entry.length == 0;
+        require!(unbound && entry.window_count == 0, MptFormat, "a new entry has no binding");
         require!(self.tables.mpts.index(key) == index, MptFormat, "key {key:#x} in MPT {index}");
-        let obeys = (key >> 23 ^ key >> 3) & 1 == 0;
-        require!(obeys || !self.tables.sinai_keys, SinaiKey, "table key {key:#x}");
+        self.require_sinai_rule(key)?;
         require!(entry.page_shift.get() < 20, MptFormat, "page shift {}", entry.page_shift);
         let last = entry.start.get().checked_add(entry.length.get().saturating_sub(1));
         require!(last.is_some(), MptFormat, "the region wraps around");
-        require_usable_pd(entry.pd.value())
+        self.spec.require_usable_pd(entry.pd.value())
     }
 
     /// Checks a new region's MTT entries, and notes which memory it covers.
@@ -157,6 +196,13 @@ impl Memory {
         let end = first.saturating_add(region.entry.length.get());
         let pages = end.div_ceil(page_size);
         region.mtts = self.tables.mtts.require_range(region.entry.mtt_address.get(), pages)?;
+        let aligned = region.mtts.start.is_multiple_of(self.tables.mtt_alignment);
+        require!(
+            aligned,
+            MptFormat,
+            "its MTTs start within a segment, at {:#x}",
+            region.mtts.start
+        );
         self.icm.require_mapped("an MTT entry", &region.mtts)?;
         for page in 0..pages {
             let address = self.read_mtt(region, page)?;
@@ -171,6 +217,10 @@ impl Memory {
         Ok(())
     }
 
+    pub(super) fn has_windows(&self, index: u32) -> bool {
+        self.regions.get(index).is_some_and(|region| region.entry.window_count != 0)
+    }
+
     /// HW2SW_MPT.
     pub(super) fn remove_region(&mut self, index: u32) -> Checked<MptEntry> {
         let Some(Region { mut entry, mtts, .. }) = self.regions.remove(index) else {
@@ -179,6 +229,7 @@ impl Memory {
         let home = self.tables.mpts.entry(index);
         self.icm.unpin(&home);
         self.icm.unpin(&mtts);
+        self.detach_window(&entry)?;
         self.verify(home.start, &entry)?;
         entry.flags.set_status(MPT_OWNED_BY_SOFTWARE);
         self.store(home.start, &entry)?;
@@ -212,17 +263,22 @@ impl Memory {
         Ok(address)
     }
 
+    fn find(&self, table_key: u32) -> Option<&Region> {
+        let region = self.regions.get(self.tables.mpts.index(table_key));
+        region.filter(|region| region.entry.key == table_key)
+    }
+
+    /// Checks an access, and returns the region whose pages it goes to.
     fn region(&self, access: Access, key: u32, address: u64, len: u64) -> Result<&Region, Fault> {
-        let key = table_key(key);
-        let region = self.regions.get(self.tables.mpts.index(key));
-        let region = region.filter(|region| region.entry.key == key);
-        let region = region.ok_or(Fault::Denied("no region has that key"))?;
-        let MptEntry { flags, pd, start, length, .. } = region.entry;
+        let region =
+            self.find(self.table_key(key)).ok_or(Fault::Denied("no region has that key"))?;
+        let MptEntry { flags, pd, start, length, region_key, .. } = region.entry;
         let (domain, allowed) = match access {
-            Access::LocalRead(domain) => (domain, flags.local_read()),
-            Access::LocalWrite(domain) => (domain, flags.local_write()),
+            Access::LocalRead(domain) => (domain, flags.region() && flags.local_read()),
+            Access::LocalWrite(domain) => (domain, flags.region() && flags.local_write()),
             Access::RemoteRead(domain) => (domain, flags.remote_read()),
             Access::RemoteWrite(domain) => (domain, flags.remote_write()),
+            Access::Atomic(domain) => (domain, flags.atomic()),
             Access::Inspection => (pd.value(), true),
         };
         let end = address.checked_sub(start.get()).and_then(|offset| offset.checked_add(len));
@@ -232,8 +288,11 @@ impl Memory {
             Err(Fault::Denied("the region does not allow that access"))
         } else if end.is_none_or(|end| end > length.get()) {
             Err(Fault::Denied("the range is outside the region"))
-        } else {
+        } else if flags.region() {
             Ok(region)
+        } else {
+            let bound = self.find(region_key.get()).filter(|_| length != 0);
+            bound.ok_or(Fault::Denied("the window is not bound"))
         }
     }
 
