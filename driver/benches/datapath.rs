@@ -17,7 +17,7 @@ use mthca::{Buffer, Completion, CompletionKind, RemoteAddress, Request};
 use mthca_abi::card::wqe::WqeOpcode;
 use mthca_abi::wire::header::Operation;
 
-use self::played::{Bench, Played};
+use self::played::{Bench, Played, QKEY, REMOTE_QP};
 
 /// Operations in one timed round.
 const OPS: usize = 128;
@@ -40,15 +40,17 @@ enum Timed {
 
 struct Case(&'static str, CompletionKind, Post, Poll, Timed);
 
-const CASES: [Case; 9] = {
+const CASES: [Case; 11] = {
     use CompletionKind::{Receive, Send, Write};
     [
         Case("send", Send, timed_send, timed_poll16, Timed::Post),
         Case("send-inline", Send, timed_send_inline, timed_poll16, Timed::Post),
         Case("write", Write, timed_write, timed_poll16, Timed::Post),
         Case("send-batch16", Send, timed_send_batch, timed_poll16, Timed::Post),
+        Case("ud-send", Send, timed_send_datagram, timed_poll16, Timed::Post),
         Case("recv", Receive, timed_receive, timed_poll16, Timed::Post),
         Case("recv-batch16", Receive, timed_receive_batch, timed_poll16, Timed::Post),
+        Case("srq-recv", Receive, timed_receive_shared, timed_poll16, Timed::Post),
         Case("poll1", Send, timed_send, timed_poll1, Timed::Poll),
         Case("poll16", Send, timed_send_batch, timed_poll16, Timed::Poll),
         Case("poll-empty", Send, timed_send, timed_poll1, Timed::EmptyPoll),
@@ -82,6 +84,19 @@ fn timed_send_batch(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) ->
             requests.all(|(buffer, tag)| batch.post(Request::send(buffer, tag)).is_ok())
         })
     })
+}
+
+#[inline(never)]
+fn timed_send_datagram(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
+    let Some((tx, handle)) = &mut queues.ud else { return false };
+    let to = black_box(handle.recipient(REMOTE_QP, QKEY));
+    buffers.drain(..).zip(tag..).all(|(buffer, tag)| tx.send_to(buffer, to, tag).is_ok())
+}
+
+#[inline(never)]
+fn timed_receive_shared(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
+    let Some(srq) = &mut queues.srq else { return false };
+    buffers.drain(..).zip(tag..).all(|(buffer, tag)| srq.post(buffer, tag).is_ok())
 }
 
 #[inline(never)]
@@ -119,7 +134,7 @@ fn timed_poll16(queues: &mut Played, done: &mut Vec<Completion>) -> bool {
 /// Runs one case's rounds on fresh queues, and checks every completion.
 fn measure(bench: &Bench, case: &Case, samples: &mut Vec<Duration>) {
     let &Case(name, kind, post, poll, timed) = case;
-    let mut queues = bench.queues(if name == "send-inline" { PAYLOAD.len() as u32 } else { 0 });
+    let mut queues = bench.queues(name);
     let mut pool = bench.pd.buffer_pool(OPS, PAYLOAD.len()).unwrap();
     let mut buffers: Vec<Buffer> = std::iter::from_fn(|| pool.take().ok()).collect();
     let mut done: Vec<Completion> = Vec::with_capacity(OPS);
@@ -151,7 +166,7 @@ fn measure(bench: &Bench, case: &Case, samples: &mut Vec<Duration>) {
         for (completion, tag) in done.drain(..).zip(first_tag..) {
             let Completion { result, len, queue_pair, .. } = completion;
             assert_eq!((completion.tag, completion.kind, result), (tag, kind, Ok(())));
-            assert_eq!((len as usize, queue_pair), (PAYLOAD.len(), queues.tx.queue_pair()));
+            assert_eq!((len as usize, queue_pair), (PAYLOAD.len(), queues.queue_pair()));
             buffers.extend(completion.buffers);
         }
         assert_eq!(buffers.len(), OPS);
@@ -174,14 +189,18 @@ fn main() {
         std::process::exit(2);
     };
 
-    let model = Model::Sinai;
-    let bench = Bench::new(model);
-    let mut samples = CASES.map(|_| Vec::with_capacity(passes * ROUNDS));
+    let benches = [Model::Tavor, Model::Sinai].map(|model| (model, Bench::new(model)));
+    let rows = || {
+        benches.iter().flat_map(|(model, bench)| CASES.iter().map(move |case| (model, bench, case)))
+    };
+    let mut samples: Vec<_> = rows().map(|_| Vec::with_capacity(passes * ROUNDS)).collect();
     // Each pass runs every case, so that all see the same drift in the machine's speed.
     for _ in 0..passes {
-        CASES.iter().zip(&mut samples).for_each(|(case, samples)| measure(&bench, case, samples));
+        rows()
+            .zip(&mut samples)
+            .for_each(|((_, bench, case), samples)| measure(bench, case, samples));
     }
-    for (case, mut samples) in CASES.iter().zip(samples) {
+    for ((model, _, case), mut samples) in rows().zip(samples) {
         samples.sort_unstable();
         let median = samples[samples.len() / 2].as_nanos() as f64 / OPS as f64;
         println!("{model}\t{}\t{median:.2}", case.0);

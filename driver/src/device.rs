@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::hca::{FirmwareVersion, Hca, Limits, Model, TableSizes};
-use crate::platform::Platform;
+use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, TableSizes};
 use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
+use crate::platform::{Interrupt, Platform};
 use crate::service::ServiceGuard;
-use crate::verbs::{CompletionQueue, Context, Port, ProtectionDomain};
+use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain};
 
 /// An open card, real or simulated.
 ///
@@ -33,6 +33,8 @@ pub struct DeviceInfo {
     pub board_id: String,
     /// Its globally unique identifier.
     pub node_guid: u64,
+    /// How it interrupts.
+    pub interrupt: Interrupt,
     /// Whether it is simulated.
     pub simulated: bool,
 }
@@ -46,6 +48,7 @@ pub struct DeviceInfo {
 pub struct OpenOptions {
     sizes: TableSizes,
     subnet_manager: bool,
+    intx: bool,
     service_cpu: Option<usize>,
 }
 
@@ -64,6 +67,17 @@ impl OpenOptions {
     /// Pins the device's service thread to one CPU, to keep it off those that poll.
     pub fn service_cpu(self, cpu: usize) -> Self {
         Self { service_cpu: Some(cpu), ..self }
+    }
+
+    /// Uses the interrupt line even if MSI-X would work. By default that is only the fallback.
+    pub fn intx(self, intx: bool) -> Self {
+        Self { intx, ..self }
+    }
+
+    /// Room for this many multicast groups. The default is 512.
+    pub fn multicast_groups(mut self, count: u32) -> Self {
+        self.sizes.multicast_groups = count;
+        self
     }
 
     /// Room for this many queue pairs. The default is 3000.
@@ -121,12 +135,14 @@ impl OpenOptions {
 
     fn start(&self, platform: Arc<dyn Platform>, simulated: bool) -> Result<Device> {
         let hca = Hca::start(platform, &self.sizes)?;
-        let service = ServiceGuard::start(&hca, self.subnet_manager, self.service_cpu)?;
+        let (events, interrupt) = EventQueue::start(&hca, !self.intx)?;
+        let service = ServiceGuard::start(&hca, events, self.subnet_manager, self.service_cpu)?;
         let info = DeviceInfo {
             model: hca.model,
             firmware_version: hca.firmware_version,
             board_id: hca.board_id.clone(),
             node_guid: hca.node_info(1)?.node_guid.get(),
+            interrupt,
             simulated,
         };
         Ok(Device { info: Arc::new(info), context: Context::new(&hca, Some(Box::new(service))) })
@@ -158,6 +174,24 @@ impl Device {
     /// [`Error::NoSuchPort`](crate::Error::NoSuchPort).
     pub fn port(&self, number: u8) -> Result<Port> {
         Port::new(&self.context, number)
+    }
+
+    /// A new stream of its events.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(device);
+    /// let mut events = device.events()?;
+    /// while let Some(event) = events.wait(std::time::Duration::from_millis(10)) {
+    ///     println!("{event}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::System`](crate::Error::System) if the process can have no more descriptors.
+    pub fn events(&self) -> Result<EventStream> {
+        EventStream::new(&self.context)
     }
 
     /// A new protection domain.

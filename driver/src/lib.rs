@@ -3,7 +3,8 @@
 //! Open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from those a
 //! [`QueuePair`]. Connecting it yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its
 //! [`Buffer`] by value, and the [`Completion`] gives it back. Peers reach a [`MemoryRegion`] by
-//! RDMA.
+//! RDMA. Datagrams go by an [`AddressHandle`], and [`Device::events`] tells of all that happens
+//! apart from a request.
 //!
 //! With the `sim` feature the same code runs on simulated cards:
 //!
@@ -54,19 +55,23 @@ pub use mthca_sim as sim;
 
 pub use self::device::{Device, DeviceInfo, OpenOptions};
 pub use self::error::{Error, Fault, PollError, PoolEmpty, PostError, Refused, Result, WorkError};
-pub use self::hca::{FirmwareVersion, Limits, Model};
+pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
+pub use self::platform::Interrupt;
 pub use self::verbs::{
-    Buffer, BufferList, BufferPool, Capacity, Completion, CompletionKind, CompletionQueue,
-    ConnectOptions, Destination, Endpoint, GlobalRoute, Inline, MemoryRegion, Mtu, Operation,
-    Payload, Port, PortInfo, PortState, ProtectionDomain, QueuePair, QueuePairBuilder,
-    QueuePairState, RawSegment, RawSegments, Rc, ReceiveBatch, ReceiveQueue, RemoteAddress,
-    Request, SendBatch, SendQueue, StaticRate, access, op,
+    AddressHandle, Buffer, BufferList, BufferPool, Capacity, Completion, CompletionKind,
+    CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream, GlobalHeader,
+    GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu, Notifier, Operation,
+    Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain, QueuePair,
+    QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment, RawSegments, Rc, ReceiveBatch,
+    ReceiveQueue, Receiver, Recipient, RemoteAddress, Request, SendBatch, SendQueue, Sender,
+    SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
 };
 
 // A buffer is one pointer, and the halves of a queue pair can go to different threads.
 static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);
 static_assertions::assert_impl_all!(SendQueue<Rc>: Send);
-static_assertions::assert_impl_all!(ReceiveQueue: Send);
+static_assertions::assert_impl_all!(ReceiveQueue<Rc>: Send);
+static_assertions::assert_impl_all!(SharedReceiveQueue<Ud>: Send);
 static_assertions::assert_impl_all!(CompletionQueue: Send);
 static_assertions::assert_impl_all!(BufferPool: Send);
 static_assertions::assert_impl_all!(Device: Send, Sync);

@@ -58,8 +58,12 @@ impl Service {
 }
 
 impl ServiceGuard {
-    pub fn start(hca: &Arc<Hca>, with_manager: bool, cpu: Option<usize>) -> Result<Self> {
-        let events = EventQueue::start(hca)?;
+    pub fn start(
+        hca: &Arc<Hca>,
+        events: EventQueue,
+        with_manager: bool,
+        cpu: Option<usize>,
+    ) -> Result<Self> {
         let agents = Agents::start(hca, with_manager)?;
         let (next_health_check, next_step) = Default::default();
         let service =

@@ -5,17 +5,21 @@
 
 use mthca_abi::card::cq::{Cqe, IS_SEND};
 use mthca_abi::card::doorbell::SendDoorbell;
+use mthca_abi::card::tavor::{self, FirstReceive};
 use mthca_abi::card::wqe::{DataSegment, LinkNext, LinkSize, MIN_STRIDE, UNIT, WqeOpcode};
 use mthca_abi::card::{Number, OWNED_BY_CARD};
+use mthca_abi::wire::header::Grh;
 use zerocopy::transmute;
 
 use crate::platform::sync::Arc;
 use crate::platform::{Doorbells, Entries, Record};
+use crate::ring::Bell;
 use crate::ring::completion::{self, CompletionRing, Outcome};
-use crate::ring::inbox::{Inbox, Queue, QueueId};
+use crate::ring::cqes::Cqes;
+use crate::ring::inbox::{Inbox, Queue, QueueId, Requests};
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
-use crate::ring::receive::ReceiveRing;
-use crate::ring::send::{SendRing, Written};
+use crate::ring::receive::{ReceiveRing, ReceiveWqes, Receiving};
+use crate::ring::send::{Announcement, SendRing, Written};
 use crate::ring::slots::{self, Slots};
 use crate::ring::wqe::WqeEntries;
 
@@ -29,6 +33,12 @@ impl completion::Held for Held {
     fn is_signaled(&self) -> bool {
         false
     }
+
+    fn starts_batch(&self) -> bool {
+        true
+    }
+
+    fn keep_grh(&mut self, _: Grh) {}
 }
 
 pub struct Poster {
@@ -76,6 +86,15 @@ fn segment(number: u32) -> DataSegment {
 
 impl Rig {
     pub fn new(is_send: bool, depth: u32) -> Self {
+        Self::of_generation(false, is_send, depth)
+    }
+
+    /// Its work queue has no record. Its completion queue keeps one, to check for overruns by.
+    pub fn tavor(is_send: bool, depth: u32) -> Self {
+        Self::of_generation(true, is_send, depth)
+    }
+
+    fn of_generation(is_tavor: bool, is_send: bool, depth: u32) -> Self {
         let card = Card {
             is_send,
             wqes: Entries::new(depth),
@@ -86,19 +105,30 @@ impl Rig {
             fetched: 0,
             produced: 0,
         };
-        let (producer, consumer) = slots::channel(depth);
+        let (producer, consumer) = slots::channel(depth, depth);
         let slots = producer.slots();
-        let (wqes, record) = (card.wqes.clone(), card.record.clone());
+        let bell = |record| Bell { record, doorbells: card.doorbells.clone(), number: QP };
+        let (wqes, record) = (card.wqes.clone(), (!is_tavor).then(|| card.record.clone()));
         let ring = match is_send {
-            true => {
-                Ring::Send(SendRing::new(producer, wqes, 0, record, card.doorbells.clone(), QP))
-            }
-            false => Ring::Receive(ReceiveRing::new(producer, wqes, 1, record)),
+            true => Ring::Send(SendRing::new(producer, wqes, 0, None, bell(record))),
+            false => Ring::Receive(ReceiveRing::new(
+                producer,
+                ReceiveWqes::new(wqes, 1, None, bell(record)),
+            )),
         };
         let (id, inbox) = (QueueId::new(QP, is_send), Arc::new(Inbox::new(Arc::default())));
-        inbox.attach(Queue { id, base: 0, log_stride: MIN_STRIDE.ilog2(), slots: consumer });
+        inbox.attach(Queue {
+            id,
+            base: 0,
+            log_stride: MIN_STRIDE.ilog2(),
+            requests: Requests::Own(consumer),
+            annex: None,
+        });
         let entries = OwnedRing::new(card.cqes.clone());
-        let completions = CompletionRing::new(entries, card.consumer_record.clone(), inbox.clone());
+        let completions = CompletionRing::new(
+            Cqes::new(entries, bell(Some(card.consumer_record.clone())), 0),
+            inbox.clone(),
+        );
         let mut poller =
             Poller { ring: completions, ended: Vec::new(), errors: 0, wrong_lengths: 0 };
         // It reads its inbox now, so that the models start on its fast path.
@@ -112,11 +142,17 @@ impl Poster {
     pub fn post(&mut self, count: u32) {
         let start = self.posted;
         let mut first: Option<Written> = None;
+        let mut first_receive: Option<FirstReceive> = None;
         for number in start..start + count {
             match &mut self.ring {
                 Ring::Send(ring) => {
                     let Some(vacancy) = ring.vacancy() else { break };
-                    let written = vacancy.write(WqeOpcode::Send, false, |wqe| {
+                    let announcement = Announcement {
+                        opcode: WqeOpcode::Send,
+                        fence: false,
+                        starts_batch: first.is_none(),
+                    };
+                    let written = vacancy.write(announcement, |wqe| {
                         wqe.push(0u64);
                         wqe.push(segment(number));
                         Arc::new(number)
@@ -124,19 +160,22 @@ impl Poster {
                     first = first.or(Some(written));
                 }
                 Ring::Receive(ring) => {
-                    let Some(vacancy) = ring.vacancy() else { break };
-                    vacancy.write(|wqe| {
+                    if !ring.has_room() {
+                        break;
+                    }
+                    let written = ring.write(false, |wqe| {
                         wqe.push(segment(number));
                         Arc::new(number)
                     });
+                    first_receive = first_receive.or(Some(written));
                 }
             }
             self.posted += 1;
         }
-        match (&self.ring, first) {
-            (Ring::Send(ring), Some(first)) => ring.ring(first, (self.posted - start) as u8),
-            (Ring::Send(_), None) => {}
-            (Ring::Receive(ring), _) => ring.publish(),
+        match (&mut self.ring, first, first_receive) {
+            (Ring::Send(ring), Some(first), _) => ring.ring(first, (self.posted - start) as u8),
+            (Ring::Receive(ring), _, Some(first)) => ring.publish(first, self.posted - start),
+            _ => {}
         }
     }
 }
@@ -145,8 +184,8 @@ impl Poller {
     pub fn poll(&mut self) {
         match self.ring.poll(|polled| polled) {
             Ok(Some(polled)) => {
-                if let Outcome::Received(cqe) = polled.outcome {
-                    self.wrong_lengths += u32::from(cqe.byte_count != *polled.held + 1);
+                if let Outcome::Received(arrival) = polled.outcome {
+                    self.wrong_lengths += u32::from(arrival.len != *polled.held + 1);
                 }
                 self.ended.push((*polled.held, matches!(polled.outcome, Outcome::Cancelled)));
             }
@@ -183,13 +222,27 @@ impl Card {
         }
     }
 
+    /// Runs the next request if Tavor's last doorbell names it or a later one of the first lap.
+    pub fn follow_tavor_doorbell(&mut self) {
+        let rung = self.doorbells.observe();
+        let doorbell: tavor::SendDoorbell = transmute!(rung);
+        // A receive doorbell has the address in the same bits.
+        let named = u32::from_be(transmute!(doorbell.first)) / MIN_STRIDE as u32;
+        if rung != 0 && named >= self.fetched {
+            self.fetch();
+            self.complete();
+        }
+    }
+
     /// Runs the next request as soon as its link shows, which only the first lap can tell.
     pub fn follow_link(&mut self) {
         let previous = self.wqes.entry(self.fetched.wrapping_sub(1));
         let size: LinkSize = transmute!(previous.observe(4));
         if self.fetched < self.wqes.count() && size.units() != 0 {
             let address = self.wqes.offset_of(self.fetched) as u32;
-            assert_eq!(previous.read::<LinkNext>(0), LinkNext::to(address, WqeOpcode::Send));
+            let next: LinkNext = previous.read(0);
+            assert_eq!(next.address(), address);
+            assert!(!self.is_send || next.opcode() == WqeOpcode::Send);
             self.fetch();
             self.complete();
         }

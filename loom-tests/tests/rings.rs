@@ -41,6 +41,27 @@ fn a_receive_is_whole_when_its_record_counts_it() {
     three_threads(RECEIVE, 2, Card::follow_record);
 }
 
+#[test]
+fn on_tavor_a_request_is_whole_when_its_doorbell_rings_or_its_link_shows() {
+    let ways = [Card::follow_tavor_doorbell, Card::follow_link];
+    for (is_send, run) in
+        [SEND, RECEIVE].into_iter().flat_map(|is_send| ways.map(|way| (is_send, way)))
+    {
+        check(2, move || {
+            let Rig { mut poster, poller, card, .. } = Rig::tavor(is_send, 4);
+            let (card, poller) = (repeat(card, 2, run), repeat(poller, 1, |poller| poller.poll()));
+            poster.post(1);
+            poster.post(1);
+            let (mut card, mut poller) = (card.join().unwrap(), poller.join().unwrap());
+            for _ in 0..2 {
+                run(&mut card);
+                poller.poll();
+            }
+            poller.assert_completed(2);
+        });
+    }
+}
+
 /// The ring is full and its request is complete, so the poller and the poster race for the slot.
 fn reuse_of_a_slot(is_send: bool) {
     check(3, move || {
@@ -113,12 +134,12 @@ fn a_lying_card_causes_no_race_between_poster_and_poller() {
 #[test]
 fn a_queue_destroyed_under_its_poller_returns_each_request_once() {
     check(3, || {
-        let Rig { mut poster, poller, mut card, id, inbox, slots } = Rig::new(SEND, 2);
+        let Rig { mut poster, poller, mut card, id, inbox, slots: _slots } = Rig::new(SEND, 2);
         poster.post(2);
         let poller = repeat(poller, 2, |poller| poller.poll());
         // The card finishes one request while its queue pair is being reset.
         card.follow_record();
-        inbox.retire(id, &slots, Box::new(()));
+        inbox.retire(id, Some(Box::new(())));
         let mut poller = poller.join().unwrap();
         (0..3).for_each(|_| poller.poll());
         assert_eq!((poller.ended, poller.errors), (vec![(0, false), (1, true)], 0));

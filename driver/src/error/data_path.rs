@@ -25,14 +25,22 @@ pub enum PostError {
     InlineTooLong { len: usize, limit: u32 },
     #[error("{len} bytes are more than the limit of {limit}")]
     TooLong { len: u64, limit: u32 },
-    #[error("the buffer belongs to another protection domain than the queue pair")]
+    #[error("the request names something of another protection domain than its queue")]
     WrongDomain,
     #[error("the connection was made with a read depth of 0")]
     ReadsDisabled,
+    #[error("an atomic operation needs a buffer of 8 bytes, not {len}")]
+    AtomicLength { len: u32 },
+    #[error("an atomic operation needs an address that is a multiple of 8, not {address:#x}")]
+    Misaligned { address: u64 },
+    #[error("queue pair number {number:#x} is beyond the limit of 0xffffff")]
+    BadQueuePair { number: u32 },
+    #[error("the window's range is empty, or not inside the region")]
+    BadRange,
 }
 
-/// Why a posted request failed. The first failure puts its queue pair in the error state, and the
-/// requests behind it are [`Flushed`](Self::Flushed).
+/// Why a posted request failed. The first failure stops its queue, and the requests behind it are
+/// [`Flushed`](Self::Flushed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants")]
@@ -47,6 +55,8 @@ pub enum WorkError {
     LocalAccess,
     #[error("the request was flushed because its queue pair is in the error state")]
     Flushed,
+    #[error("the card refused to bind the window")]
+    WindowBind,
     #[error("the peer's response was not the one expected")]
     BadResponse,
     #[error("the peer found the request invalid, or its receive too short")]
@@ -82,6 +92,7 @@ impl WorkError {
             Syndrome::LocalProtection => Self::LocalProtection,
             Syndrome::LocalAccess => Self::LocalAccess,
             Syndrome::Flushed => Self::Flushed,
+            Syndrome::WindowBind => Self::WindowBind,
             Syndrome::BadResponse => Self::BadResponse,
             Syndrome::RemoteInvalidRequest => Self::RemoteInvalidRequest,
             Syndrome::RemoteAccess => Self::RemoteAccess,

@@ -10,6 +10,7 @@ use mthca_firmware_cmds::CommandError;
 
 pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
 pub use self::poll::PollError;
+use crate::verbs::QueuePairState;
 
 /// The result of an operation outside the data path.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,7 +28,7 @@ pub enum Error {
     NotInfiniHost { vendor: u16, device: u16 },
     #[error("the card (device {0:04x}) is in flash-recovery mode and needs its firmware burnt")]
     RecoveryMode(u16),
-    #[error("{0} is not supported")]
+    #[error("this card or its firmware does not support {0}")]
     Unsupported(&'static str),
     #[error(
         "{0} is in no IOMMU group; enable the IOMMU in the BIOS and on the kernel command line"
@@ -64,6 +65,12 @@ pub enum Error {
          queue's {capacity} are not promised to others"
     )]
     CompletionQueueFull { needed: u32, free: u32, capacity: u32 },
+    #[error("room for {capacity} completions is less than the {reserved} promised to queue pairs")]
+    Promised { capacity: u32, reserved: u64 },
+    #[error("cannot {action} a queue pair in state {state:?}")]
+    WrongState { action: &'static str, state: QueuePairState },
+    #[error("the queue pair still has {requests} requests whose completions have not been polled")]
+    Outstanding { requests: u32 },
     #[error("the {0} belongs to another device")]
     WrongDevice(&'static str),
     #[error("there is no port {port}: the card has {ports}, numbered from 1")]

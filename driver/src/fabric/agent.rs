@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mthca_abi::card::command::{MadInput, Status};
+use mthca_abi::card::command::Status;
 use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::PERMISSIVE_LID;
 use mthca_abi::wire::mad::{Attribute, BASE_VERSION, Class, Method, PortInfo, Smp, status};
 use mthca_firmware_cmds::Failure;
-use mthca_firmware_cmds::commands::ReceivedMad;
 use zerocopy::transmute;
 
 use super::directed;
@@ -78,10 +77,8 @@ impl PortAgent {
 
     /// `None` if firmware discards the packet, as it does for a wrong M_Key.
     fn ask_firmware(&self, arrival: &Arrival) -> Result<Option<Smp>> {
-        let input =
-            MadInput { mad: transmute!(arrival.smp), source: arrival.source, ..Default::default() };
-        match self.hca.firmware.run(&ReceivedMad { port: self.port, input: &input }) {
-            Ok(reply) => Ok(Some(transmute!(reply))),
+        match self.hca.answer(self.port, &arrival.smp, arrival.source) {
+            Ok(reply) => Ok(Some(reply)),
             Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket) => Ok(None),
             Err(error) => Err(error),
         }

@@ -1,22 +1,28 @@
 //! A completion queue on the card, and how events reach the thread that polls it.
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::Number;
-use mthca_abi::card::cq::{CqContext, CqFlags, RingSize};
+use mthca_abi::card::command::Hcr;
+use mthca_abi::card::cq::{self, CqContext, CqFlags, RingSize};
 use mthca_abi::card::doorbell::{
     self, ArmCommand, ArmDoorbell, ArmRequest, RecordKind, RecordOwner,
 };
-use mthca_firmware_cmds::commands::{DisableCq, EnableCq};
+use mthca_abi::card::registers::HCR;
+use mthca_abi::card::tavor::{ARM_FOR_NEXT, CqCommand, CqDoorbell, CqRequest};
+use mthca_firmware_cmds::commands::{DisableCq, EnableCq, ResizeCq};
 
 use super::doorbell_records::RecordLease;
-use super::{Hca, Id, KeyAccess, MemoryKey};
+use super::queue_memory::QueueMemory;
+use super::{Event, Hca, Id, KeyAccess};
 use crate::error::Result;
+use crate::platform::Signal;
 use crate::platform::sync::lock;
-use crate::platform::{DmaMemory, Entries, Record, Signal};
+use crate::ring::Bell;
 use crate::ring::alerts::{Alert, Alerts};
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
 
@@ -24,15 +30,9 @@ pub struct HardwareCq {
     pub watch: Arc<CqWatch>,
     arm_record: RecordLease,
     consumer_record: RecordLease,
-    _ring: KeyedRing,
+    memory: Mutex<QueueMemory>,
     id: Id,
     hca: Arc<Hca>,
-}
-
-/// The memory of a completion or event ring, and the key through which the card writes it.
-pub(super) struct KeyedRing {
-    pub key: MemoryKey,
-    _memory: Arc<DmaMemory>,
 }
 
 /// What the service loop knows of a completion queue. It keeps nothing on the card alive.
@@ -48,22 +48,23 @@ pub struct CqWatch {
 pub(super) struct Watches(Mutex<HashMap<u32, Arc<CqWatch>>>);
 
 impl Hca {
-    /// If the card has failed, tells every completion queue and returns `true`.
+    /// If the card has failed, tells every completion queue and event stream, and returns `true`.
     pub fn announce_failure(&self) -> bool {
         let Some(stopped) = self.firmware.stopped() else { return false };
         let alert = if stopped.cut_off { Alert::CutOff } else { Alert::Failed };
         lock(&self.watches.0).values().for_each(|watch| watch.alert(alert));
+        self.subscribers.publish(Event::DeviceFatal(stopped.fault));
         true
     }
 }
 
-impl KeyedRing {
-    pub fn new(hca: &Arc<Hca>, entries: u32) -> Result<(Self, OwnedRing)> {
-        let memory = Arc::new(hca.firmware.allocate(entries as usize * ENTRY_SIZE)?);
-        let ring = OwnedRing::new(Entries::new(&memory, 0, entries, ENTRY_SIZE as u32));
-        let key = MemoryKey::for_ring(hca, hca.own_pd.number(), &memory, KeyAccess::LOCAL_WRITE)?;
-        Ok((Self { key, _memory: memory }, ring))
-    }
+/// A completion or event ring, and the memory and key that it needs.
+pub(super) fn owned_ring(hca: &Arc<Hca>, entries: u32) -> Result<(QueueMemory, OwnedRing)> {
+    let size = ENTRY_SIZE as u32;
+    let memory =
+        QueueMemory::new(hca, hca.own_pd.number(), entries * size, KeyAccess::LOCAL_WRITE)?;
+    let ring = OwnedRing::new(memory.entries(0, entries, size));
+    Ok((memory, ring))
 }
 
 impl HardwareCq {
@@ -71,17 +72,17 @@ impl HardwareCq {
     pub fn create(hca: &Arc<Hca>, entries: u32) -> Result<(Self, OwnedRing)> {
         let id = hca.cqs.allocate()?;
         let number = id.number();
-        hca.icm.back(&hca.profile.cqs, number..number + 1)?;
+        hca.back(&hca.profile.cqs, number..number + 1)?;
         let consumer_record = RecordLease::new(hca, RecordKind::CqConsumer, number)?;
         let arm_record = RecordLease::new(hca, RecordKind::CqArm, number)?;
-        let (keyed, ring) = KeyedRing::new(hca, entries)?;
+        let (memory, ring) = owned_ring(hca, entries)?;
         let context = CqContext {
             flags: CqFlags::new().with_translate(true),
             size: RingSize::new().with_log_entries(entries.ilog2() as u8).with_uar(hca.profile.uar),
             error_eq: hca.eq_number().into(),
             completion_eq: hca.eq_number().into(),
             pd: Number::of(hca.own_pd.number()),
-            key: keyed.key.value().into(),
+            key: memory.key.value().into(),
             number: Number::of(number),
             consumer_record: consumer_record.index().into(),
             arm_record: arm_record.index().into(),
@@ -92,32 +93,52 @@ impl HardwareCq {
         let enabled = hca.firmware.run(&EnableCq { number, context: &context });
         enabled.inspect_err(|_| hca.watches.remove(number))?;
         let hca = Arc::clone(hca);
-        Ok((Self { watch, arm_record, consumer_record, _ring: keyed, id, hca }, ring))
+        Ok((Self { watch, arm_record, consumer_record, memory: Mutex::new(memory), id, hca }, ring))
     }
 
     pub fn number(&self) -> u32 {
         self.id.number()
     }
 
-    pub fn consumer_record(&self) -> Record {
-        self.consumer_record.record().clone()
+    pub fn bell(&self) -> Bell {
+        self.consumer_record.bell()
     }
 
-    /// Asks for one event, as soon as there is a completion at or after `consumer_index`.
+    /// Moves the card to a ring of `entries`, and has `follow` move what the old one still holds.
+    pub fn resize(&self, entries: u32, follow: impl FnOnce(OwnedRing)) -> Result<()> {
+        let (memory, ring) = owned_ring(&self.hca, entries)?;
+        let size = RingSize::new().with_log_entries(entries.ilog2() as u8);
+        let mailbox = cq::ResizeCq { size, key: memory.key.value().into(), ..Default::default() };
+        self.hca.firmware.run(&ResizeCq { number: self.number(), ring: &mailbox })?;
+        follow(ring);
+        *lock(&self.memory) = memory;
+        Ok(())
+    }
+
+    /// Asks for one event at the next completion. Poll afterwards for those that came before.
     ///
     /// A request made while the last one's event is on its way is lost, so arm again after every
     /// wake-up.
     pub fn arm(&self, consumer_index: u32, command: ArmCommand) {
-        let (cq, sequence) = (self.number(), self.watch.sequence.load(Acquire) % 4);
-        self.arm_record.record().replace(doorbell::Record {
-            counter: consumer_index.into(),
-            owner: RecordOwner::new()
-                .with_number(cq)
-                .with_kind(RecordKind::CqArm)
-                .with_sequence(sequence)
-                .with_command(command),
-        });
-        self.hca.doorbells.ring::<{ doorbell::CQ }>(ArmDoorbell {
+        let (cq, doorbells) = (self.number(), &self.hca.doorbells);
+        if self.hca.model.is_tavor() {
+            let command = if command == ArmCommand::Any {
+                CqCommand::ArmAny
+            } else {
+                CqCommand::ArmSolicited
+            };
+            let request = CqRequest::pack(cq, command);
+            doorbells
+                .ring::<{ doorbell::CQ }>(CqDoorbell { request, parameter: ARM_FOR_NEXT.into() });
+            // Tavor is given no index. A read makes sure that it has seen the request, and that we
+            // see what it completed before.
+            self.hca.platform().read_register(HCR + offset_of!(Hcr, control));
+            return;
+        }
+        let sequence = self.watch.sequence.load(Acquire) % 4;
+        self.arm_record
+            .set(consumer_index, RecordOwner::new().with_sequence(sequence).with_command(command));
+        doorbells.ring::<{ doorbell::CQ }>(ArmDoorbell {
             request: ArmRequest::new().with_cq(cq).with_sequence(sequence).with_command(command),
             consumer_index: consumer_index.into(),
         });
@@ -128,7 +149,7 @@ impl Drop for HardwareCq {
     fn drop(&mut self) {
         self.hca.firmware.reclaim(&DisableCq { number: self.number() });
         // Its last event must not reach the next queue to have this number.
-        self.hca.dispatch_events();
+        self.hca.flush_events();
         self.hca.watches.remove(self.number());
     }
 }

@@ -12,6 +12,7 @@ use super::{Firmware, Hca};
 use crate::error::{Error, Result};
 use crate::platform::Record;
 use crate::platform::sync::lock;
+use crate::ring::Bell;
 
 pub struct RecordTable {
     /// Of our UAR's context in ICM.
@@ -32,8 +33,9 @@ struct Group {
 /// A record that is taken until this is dropped, which must be after the card is done with it.
 pub struct RecordLease {
     kind: RecordKind,
-    rank: usize,
-    record: Record,
+    number: u32,
+    /// With its rank. Tavor has no records.
+    taken: Option<(usize, Record)>,
     hca: Arc<Hca>,
 }
 
@@ -87,27 +89,42 @@ impl RecordTable {
 impl RecordLease {
     /// A zero counter for the queue `number`.
     pub fn new(hca: &Arc<Hca>, kind: RecordKind, number: u32) -> Result<Self> {
-        let (rank, record) = hca.records.take(kind)?;
-        let owner = RecordOwner::new().with_kind(kind).with_number(number);
-        record.replace(doorbell::Record { counter: 0.into(), owner });
-        Ok(Self { kind, rank, record, hca: Arc::clone(hca) })
+        let taken = (!hca.model.is_tavor()).then(|| hca.records.take(kind)).transpose()?;
+        let lease = Self { kind, number, taken, hca: Arc::clone(hca) };
+        lease.restart();
+        Ok(lease)
+    }
+
+    pub fn restart(&self) {
+        self.set(0, RecordOwner::new());
+    }
+
+    /// Sets the counter, and whatever of `owner` is not the record's kind or number.
+    pub fn set(&self, counter: u32, owner: RecordOwner) {
+        if let Some((_, record)) = &self.taken {
+            let owner = owner.with_kind(self.kind).with_number(self.number);
+            record.replace(doorbell::Record { counter: counter.into(), owner });
+        }
     }
 
     /// What a queue's context names it by.
     pub fn index(&self) -> u32 {
-        self.hca.records.index(self.kind, self.rank) as u32
+        self.taken.as_ref().map_or(0, |&(rank, _)| self.hca.records.index(self.kind, rank) as u32)
     }
 
-    pub fn record(&self) -> &Record {
-        &self.record
+    pub fn bell(&self) -> Bell {
+        let record = self.taken.as_ref().map(|(_, record)| record.clone());
+        Bell { record, doorbells: self.hca.doorbells.clone(), number: self.number }
     }
 }
 
 impl Drop for RecordLease {
     fn drop(&mut self) {
-        self.record.replace(doorbell::Record::default());
-        lock(&self.hca.records.groups)[usize::from(self.kind.grows_upward())]
-            .free
-            .insert(self.rank);
+        if let Some((rank, record)) = &self.taken {
+            record.replace(doorbell::Record::default());
+            lock(&self.hca.records.groups)[usize::from(self.kind.grows_upward())]
+                .free
+                .insert(*rank);
+        }
     }
 }

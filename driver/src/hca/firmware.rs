@@ -1,20 +1,20 @@
 //! Running firmware: its memory, its commands, and what is done when it fails.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::command::Status;
 use mthca_abi::card::query::FirmwareInfo;
-use mthca_abi::card::registers::HCR;
 use mthca_firmware_cmds::commands::{
-    DisableCardMemory, EnableCardMemory, MapFirmwareArea, QueryFirmware, RunFirmware,
-    UnmapFirmwareArea,
+    DisableSystem, EnableCardMemory, EnableSystem, MapFirmwareArea, QueryCardMemory, QueryFirmware,
+    RunFirmware, UnmapFirmwareArea,
 };
-use mthca_firmware_cmds::{Bus, Channel, Command, CommandError, Failure, Reply, Token};
+use mthca_firmware_cmds::{Channel, Command, CommandError, Failure, Reply, Token};
 
+use super::command_bus::CommandBus;
 use super::error_buffer::ErrorBuffer;
-use super::{icm, reset};
+use super::{Model, icm, reset};
 use crate::error::{Error, Fault, Result};
 use crate::platform::sync::lock;
 use crate::platform::{Dma, DmaMemory, Platform, Signal};
@@ -22,13 +22,17 @@ use crate::platform::{Dma, DmaMemory, Platform, Signal};
 type Value<C> = <<C as Command>::Reply as Reply>::Value;
 
 pub struct Firmware {
+    pub(super) info: FirmwareInfo,
+    /// Tavor: the part of its own memory that is free for tables.
+    pub(super) card_memory: Range<u64>,
     pub dma: Dma,
     /// Raised by the card's interrupt, and whenever the service loop has something else to do.
     pub interrupt: Signal,
     channel: Mutex<Channel<CommandBus>>,
     failure: OnceLock<Stopped>,
     error_buffer: ErrorBuffer,
-    has_card_memory: bool,
+    model: Model,
+    needs_disabling: bool,
     area: Option<DmaMemory>,
     platform: Arc<dyn Platform>,
 }
@@ -40,45 +44,47 @@ pub struct Stopped {
     pub cut_off: bool,
 }
 
-struct CommandBus {
-    /// The input mailbox, then the output mailbox.
-    mailboxes: DmaMemory,
-    error_buffer: ErrorBuffer,
-    platform: Arc<dyn Platform>,
-}
-
 impl Firmware {
-    /// Gives a freshly reset card's firmware its memory, and starts it.
-    pub(super) fn load(platform: Arc<dyn Platform>) -> Result<(Arc<Self>, FirmwareInfo)> {
-        let dma = Dma::new(Arc::clone(&platform))?;
-        let bus = CommandBus {
-            mailboxes: dma.allocate(2 * PAGE_SIZE)?,
-            error_buffer: ErrorBuffer::default(),
-            platform: platform.clone(),
-        };
+    /// Starts a freshly reset card's firmware.
+    pub(super) fn load(platform: Arc<dyn Platform>, model: Model) -> Result<Arc<Self>> {
+        let own_memory = if model.is_tavor() { enable_tavor(&platform, model)? } else { 0..0 };
+        // Tavor would serve such a bus address from its own memory.
+        let dma = Dma::new(Arc::clone(&platform), own_memory.clone())?;
         let mut firmware = Self {
+            info: FirmwareInfo::default(),
+            card_memory: 0..0,
+            channel: Mutex::new(CommandBus::channel(&platform, &dma)?),
             dma,
             interrupt: Signal::new()?,
-            channel: Mutex::new(Channel::new(bus)),
             failure: OnceLock::new(),
             error_buffer: ErrorBuffer::default(),
-            has_card_memory: false,
+            model,
+            needs_disabling: model.is_tavor(),
             area: None,
             platform,
         };
-        let info = firmware.run(&QueryFirmware)?;
-        firmware.has_card_memory = match firmware.run(&EnableCardMemory) {
+        firmware.info = firmware.run(&QueryFirmware)?;
+        if model.is_tavor() {
+            let firmware_start = firmware.info.interrupt_clear_or_start.get();
+            firmware.card_memory = own_memory.start..firmware_start.min(own_memory.end);
+        } else {
+            firmware.run_in_host_memory()?;
+        }
+        firmware.error_buffer = ErrorBuffer::new(&firmware.info);
+        lock(&firmware.channel).bus_mut().error_buffer = firmware.error_buffer.clone();
+        Ok(Arc::new(firmware))
+    }
+
+    fn run_in_host_memory(&mut self) -> Result<()> {
+        self.needs_disabling = match self.run(&EnableCardMemory) {
             Ok(_) => true,
             Err(Error::Command(e)) if e.failure == Failure::Status(Status::NoCardMemory) => false,
             Err(error) => return Err(error),
         };
-        let area = firmware.dma.allocate(usize::from(info.pages.get()) * PAGE_SIZE)?;
-        icm::lend(&firmware, &area, None, |blocks| firmware.run(&MapFirmwareArea { blocks }))?;
-        firmware.area = Some(area);
-        firmware.run(&RunFirmware)?;
-        firmware.error_buffer = ErrorBuffer::new(&info);
-        lock(&firmware.channel).bus_mut().error_buffer = ErrorBuffer::new(&info);
-        Ok((Arc::new(firmware), info))
+        let area = self.dma.allocate(usize::from(self.info.pages.get()) * PAGE_SIZE)?;
+        icm::lend(self, &area, None, |blocks| self.run(&MapFirmwareArea { blocks }))?;
+        self.area = Some(area);
+        self.run(&RunFirmware)
     }
 
     pub fn platform(&self) -> &dyn Platform {
@@ -163,48 +169,21 @@ impl Drop for Firmware {
         if self.area.is_some() {
             self.reclaim(&UnmapFirmwareArea);
         }
-        if self.has_card_memory {
-            self.reclaim(&DisableCardMemory);
+        if self.needs_disabling {
+            self.reclaim(&DisableSystem);
         }
-        // Otherwise a failed card would keep its link up, and its firmware running without memory.
-        let reset = self.stopped().map_or(Ok(()), |_| reset::soft_reset(self.platform()));
-        if let Err(error) = reset.and(reset::stop_bus_mastering(self.platform())) {
+        if let Err(error) = reset::leave_idle(self.platform(), self.stopped().map(|_| self.model)) {
             tracing::warn!(%error, "cannot leave the card idle");
         }
     }
 }
 
-impl Bus for CommandBus {
-    fn read_register(&self, offset: usize) -> u32 {
-        self.platform.read_register(HCR + offset)
-    }
-
-    fn write_register(&mut self, offset: usize, value: u32) {
-        self.platform.write_register(HCR + offset, value);
-    }
-
-    fn write_input(&mut self, bytes: &[u8]) -> u64 {
-        self.mailboxes.write(0, bytes).expect("the channel writes at most a page");
-        self.mailboxes.iova()
-    }
-
-    fn output_address(&self) -> u64 {
-        self.mailboxes.iova() + PAGE_SIZE as u64
-    }
-
-    fn read_output(&self, bytes: &mut [u8]) {
-        self.mailboxes.read(PAGE_SIZE, bytes).expect("no reply is longer than a page");
-    }
-
-    fn has_crashed(&self) -> bool {
-        self.error_buffer.fault(&*self.platform).is_some()
-    }
-
-    fn now(&self) -> Duration {
-        self.platform.now()
-    }
-
-    fn pause(&self, duration: Duration) {
-        self.platform.pause(duration);
-    }
+/// Returns where Tavor's own memory lies on the bus. Until that is known, no bus address can be
+/// chosen for good, so these commands have mailboxes of their own.
+fn enable_tavor(platform: &Arc<dyn Platform>, model: Model) -> Result<Range<u64>> {
+    let mut channel = CommandBus::channel(platform, &Dma::new(Arc::clone(platform), 0..0)?)?;
+    let reply = channel.execute(&EnableSystem).and_then(|()| channel.execute(&QueryCardMemory));
+    // A command that has stalled may yet write its mailbox.
+    let memory = reply.inspect_err(|_| _ = reset::leave_idle(&**platform, Some(model)))?;
+    Ok(memory.start.get()..memory.end.get().saturating_add(1))
 }

@@ -77,12 +77,11 @@ impl Icm {
         Ok(())
     }
 
-    /// Writes into a backed part of ICM, within one page.
+    /// Writes into a backed part of ICM, within one chunk.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        let mut chunks = lock(&self.chunks);
-        let (start, chunk) = chunks.range_mut(..=address).next_back().expect("it is backed");
-        let memory = Arc::get_mut(&mut chunk.memory).expect("a table's chunks are not shared");
-        memory.write((address - start) as usize, bytes)
+        let chunks = lock(&self.chunks);
+        let (start, chunk) = chunks.range(..=address).next_back().expect("it is backed");
+        chunk.memory.write((address - start) as usize, bytes)
     }
 }
 

@@ -4,15 +4,19 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::memory::{
-    self, MPT_OWNED_BY_SOFTWARE, MTT_ENTRY_SIZE, MTT_PRESENT, MTT_SEGMENT_SIZE, MptEntry, MptFlags,
+    self, MPT_OWNED_BY_SOFTWARE, MTT_ENTRY_SIZE, MTT_PRESENT, MTT_SEGMENT_SIZE, MTTS_PER_COMMAND,
+    MptEntry, MptFlags, WriteMtt,
 };
+use mthca_abi::card::wqe::END_OF_LIST_KEY;
 use mthca_abi::card::{Number, PAGE_SIZE};
-use mthca_firmware_cmds::commands::{DisableKey, EnableKey};
+use mthca_firmware_cmds::commands::{DisableKey, EnableKey, WriteTranslations};
 use range_alloc::RangeAllocator;
+use zerocopy::IntoBytes;
+use zerocopy::big_endian::U64;
 
-use super::Hca;
 use super::ids::{Id, IdTable};
 use super::profile::Profile;
+use super::{Hca, Model};
 use crate::error::{Error, Result};
 use crate::platform::DmaMemory;
 use crate::platform::sync::lock;
@@ -33,13 +37,21 @@ pub struct KeyAccess {
     pub local_write: bool,
     pub remote_read: bool,
     pub remote_write: bool,
+    pub atomic: bool,
+    pub bindable: bool,
 }
 
 /// A valid key. Its owner drops it before the memory.
 pub struct MemoryKey {
-    key: u32,
+    entry: KeyEntry,
+    _segments: Segments,
+}
+
+/// An entry of the protection table that the card has been given.
+pub(super) struct KeyEntry {
+    table_key: u32,
     id: Id,
-    segments: Segments,
+    hca: Arc<Hca>,
 }
 
 struct Segments {
@@ -48,8 +60,8 @@ struct Segments {
 }
 
 impl KeyTables {
-    pub fn new(profile: &Profile, random: fastrand::Rng) -> Self {
-        let key_bits = if profile.sinai_keys { 23 } else { 32 };
+    pub fn new(model: Model, profile: &Profile, random: fastrand::Rng) -> Self {
+        let key_bits = if model == Model::Sinai { 23 } else { 32 };
         let log_entries = profile.mpts.log_entries();
         let tags = 1 << (key_bits - log_entries);
         Self {
@@ -60,8 +72,13 @@ impl KeyTables {
 }
 
 impl KeyAccess {
-    pub const LOCAL_WRITE: Self =
-        Self { local_write: true, remote_read: false, remote_write: false };
+    pub const LOCAL_WRITE: Self = Self {
+        local_write: true,
+        remote_read: false,
+        remote_write: false,
+        atomic: false,
+        bindable: false,
+    };
 }
 
 impl MemoryKey {
@@ -96,13 +113,7 @@ impl MemoryKey {
         let segments =
             Segments::allocate(hca, (pages.end - pages.start).div_ceil(ENTRIES_PER_SEGMENT))?;
         let mtt_address = hca.profile.mtt_segments.address(segments.range.start);
-        for (address, page) in (mtt_address..).step_by(MTT_ENTRY_SIZE).zip(pages) {
-            hca.icm.write(address, &(page << log_page | MTT_PRESENT).to_be_bytes())?;
-        }
-
-        let id = hca.keys.ids.allocate()?;
-        hca.icm.back(&hca.profile.mpts, id.index()..id.index() + 1)?;
-        let key = if hca.profile.sinai_keys { memory::sinai_key(id.number()) } else { id.number() };
+        write_translations(hca, mtt_address, pages.map(|page| page << log_page | MTT_PRESENT))?;
         let entry = MptEntry {
             flags: MptFlags::new()
                 .with_status(MPT_OWNED_BY_SOFTWARE)
@@ -111,29 +122,70 @@ impl MemoryKey {
                 .with_local_read(true)
                 .with_local_write(access.local_write)
                 .with_remote_read(access.remote_read)
-                .with_remote_write(access.remote_write),
+                .with_remote_write(access.remote_write)
+                .with_atomic(access.atomic)
+                .with_bindable(access.bindable),
             page_shift: (log_page - LOG_SMALLEST_PAGE).into(),
-            key: key.into(),
             pd: Number::of(pd),
             start: start.into(),
             length: len.into(),
             mtt_address: mtt_address.into(),
             ..MptEntry::default()
         };
-        hca.firmware.run(&EnableKey { index: id.index(), entry: &entry })?;
-        Ok(Self { key: memory::wire_key(key), id, segments })
+        Ok(Self { entry: KeyEntry::enable(hca, entry)?, _segments: segments })
     }
 
     /// As it stands in WQEs, contexts and packets.
     pub fn value(&self) -> u32 {
-        self.key
+        self.entry.value_plus(0)
     }
 }
 
-impl Drop for MemoryKey {
-    fn drop(&mut self) {
-        self.segments.hca.firmware.reclaim(&DisableKey { index: self.id.index() });
+impl KeyEntry {
+    /// Gives `entry` a key, and the card the entry.
+    pub fn enable(hca: &Arc<Hca>, entry: MptEntry) -> Result<Self> {
+        let mut id = hca.keys.ids.allocate()?;
+        if hca.model.is_tavor() && id.number() == END_OF_LIST_KEY {
+            // A receive could not name it.
+            drop(id);
+            id = hca.keys.ids.allocate()?;
+        }
+        hca.back(&hca.profile.mpts, id.index()..id.index() + 1)?;
+        let table_key =
+            if hca.model == Model::Sinai { memory::sinai_key(id.number()) } else { id.number() };
+        let entry = MptEntry { key: table_key.into(), ..entry };
+        hca.firmware.run(&EnableKey { index: id.index(), entry: &entry })?;
+        Ok(Self { table_key, id, hca: Arc::clone(hca) })
     }
+
+    /// The form for WQEs, contexts and packets, of its table key plus `step`.
+    pub fn value_plus(&self, step: u32) -> u32 {
+        let table_key = self.table_key.wrapping_add(step);
+        if self.hca.model.is_tavor() { table_key } else { memory::wire_key(table_key) }
+    }
+}
+
+impl Drop for KeyEntry {
+    fn drop(&mut self) {
+        self.hca.firmware.reclaim(&DisableKey { index: self.id.index() });
+    }
+}
+
+fn write_translations(hca: &Hca, start: u64, entries: impl Iterator<Item = u64>) -> Result<()> {
+    let entries: Vec<U64> = entries.map(U64::new).collect();
+    if let Some(icm) = &hca.icm {
+        let mut addressed = (start..).step_by(MTT_ENTRY_SIZE).zip(&entries);
+        return addressed.try_for_each(|(address, entry)| icm.write(address, entry.as_bytes()));
+    }
+    let addresses = (start..).step_by(MTTS_PER_COMMAND * MTT_ENTRY_SIZE);
+    for (address, batch) in addresses.zip(entries.chunks(MTTS_PER_COMMAND)) {
+        let mut mailbox = WriteMtt { address: address.into(), ..WriteMtt::default() };
+        mailbox.entries[..batch.len()].copy_from_slice(batch);
+        // The padding lands in our own last segment, whose size is even.
+        let count = batch.len().next_multiple_of(2) as u32;
+        hca.firmware.run(&WriteTranslations { entries: &mailbox, count })?;
+    }
+    Ok(())
 }
 
 impl Segments {
@@ -148,7 +200,7 @@ impl Segments {
         })?;
         drop(free);
         let segments = Self { range, hca: Arc::clone(hca) };
-        hca.icm.back(&hca.profile.mtt_segments, segments.range.clone())?;
+        hca.back(&hca.profile.mtt_segments, segments.range.clone())?;
         Ok(segments)
     }
 }

@@ -1,28 +1,37 @@
 //! The card as a whole: reset, firmware, context memory, resource tables and events.
 
+mod command_bus;
 mod cq;
+mod dispatch;
 mod doorbell_records;
 mod error_buffer;
-mod events;
+mod event;
+mod event_queue;
 mod firmware;
 mod icm;
 mod ids;
 mod keys;
 mod limits;
 mod model;
+mod multicast;
 mod ports;
 mod profile;
 mod qp;
+mod queue_memory;
 mod reset;
+mod srq;
+mod window;
 
+use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use mthca_abi::card::query::FirmwareInfo;
 use mthca_firmware_cmds::commands::{CloseHca, InitHca, QueryAdapter, QueryLimits};
 
 pub use self::cq::HardwareCq;
 use self::doorbell_records::RecordTable;
-pub use self::events::EventQueue;
+pub use self::event::{Event, QueuePairEvent, Subscription};
+pub use self::event_queue::EventQueue;
 pub use self::firmware::Firmware;
 use self::icm::Icm;
 pub use self::ids::Id;
@@ -30,9 +39,12 @@ use self::ids::IdTable;
 pub use self::keys::{KeyAccess, MemoryKey};
 pub use self::limits::Limits;
 pub use self::model::{FirmwareVersion, Model};
-use self::profile::Profile;
 pub use self::profile::TableSizes;
-pub use self::qp::{HardwareQp, QpNumber, QueueShape, WorkQueue};
+use self::profile::{Profile, Table};
+pub use self::qp::{HardwareQp, QpNumber};
+pub use self::queue_memory::QueueShape;
+pub use self::srq::HardwareSrq;
+pub use self::window::HardwareWindow;
 use crate::error::Result;
 use crate::platform::{Doorbells, Platform};
 
@@ -44,21 +56,27 @@ pub struct Hca {
     pub board_id: String,
     pub limits: Limits,
     pub doorbells: Doorbells,
-    firmware_info: FirmwareInfo,
+    pub subscribers: event::Subscribers,
+    intx_pin: u8,
     profile: Profile,
     pds: Arc<IdTable>,
     cqs: Arc<IdTable>,
     qps: Arc<IdTable>,
+    srqs: Arc<IdTable>,
+    multicast: multicast::MulticastTable,
+    /// The indices of queue pairs that have reported their last receive from a shared queue.
+    done_with_srq: Mutex<HashSet<u32>>,
     keys: keys::KeyTables,
     watches: cq::Watches,
-    events: Mutex<Option<events::EventReader>>,
+    events: Mutex<Option<event_queue::EventReader>>,
     random: Mutex<fastrand::Rng>,
     /// Owns the keys of the event and completion rings.
     own_pd: Id,
     // Tear-down follows the order of the rest.
     records: RecordTable,
     _running: Running,
-    icm: Icm,
+    /// Tavor has none.
+    icm: Option<Icm>,
     pub firmware: Arc<Firmware>,
 }
 
@@ -70,32 +88,42 @@ impl Hca {
     pub fn start(platform: Arc<dyn Platform>, sizes: &TableSizes) -> Result<Arc<Self>> {
         let model = Model::identify(&*platform)?;
         sizes.check()?;
-        reset::soft_reset(&*platform)?;
-        let (firmware, firmware_info) = Firmware::load(Arc::clone(&platform))?;
+        reset::soft_reset(&*platform, model)?;
+        let firmware = Firmware::load(Arc::clone(&platform), model)?;
+        let (firmware_version, latest) =
+            (FirmwareVersion::from_reply(&firmware.info), model.latest_firmware());
+        if firmware_version < latest {
+            tracing::warn!("the card's firmware is {firmware_version}, and the latest is {latest}");
+        }
 
         let reported = firmware.run(&QueryLimits)?;
-        let profile = Profile::new(model, &reported, sizes)?;
+        let profile = Profile::new(model, &reported, sizes, &firmware.card_memory)?;
         let limits = Limits::new(model, &reported, &profile)?;
-        let icm = Icm::new(&firmware, &profile)?;
+        let icm = (!model.is_tavor()).then(|| Icm::new(&firmware, &profile)).transpose()?;
         firmware.run(&InitHca { layout: &profile.init_hca() })?;
         let running = Running(Arc::clone(&firmware));
 
-        let board_id = firmware.run(&QueryAdapter)?.board_id_text();
+        let adapter = firmware.run(&QueryAdapter)?;
+        let board_id = adapter.board_id_text();
         let board_id = board_id.split(|&byte| byte == 0).next().unwrap_or_default();
         let mut random = fastrand::Rng::with_seed(platform.seed());
         let pds = IdTable::untagged("protection domains", profile.pds.clone());
         Ok(Arc::new(Self {
             model,
-            firmware_version: FirmwareVersion::from_reply(&firmware_info),
+            firmware_version,
             board_id: board_id.escape_ascii().to_string(),
             limits,
             doorbells: platform.doorbells(profile.uar)?,
-            firmware_info,
+            subscribers: event::Subscribers::default(),
+            intx_pin: adapter.intx_pin,
             own_pd: pds.allocate()?,
             pds,
             cqs: IdTable::untagged("completion queues", profile.cqs.usable()),
             qps: qp::number_table(&profile, random.fork()),
-            keys: keys::KeyTables::new(&profile, random.fork()),
+            keys: keys::KeyTables::new(model, &profile, random.fork()),
+            srqs: IdTable::untagged("shared receive queues", profile.srqs.usable()),
+            multicast: multicast::MulticastTable::new(&profile),
+            done_with_srq: Mutex::default(),
             watches: cq::Watches::default(),
             events: Mutex::default(),
             random: Mutex::new(random),
@@ -109,6 +137,11 @@ impl Hca {
 
     pub fn platform(&self) -> &dyn Platform {
         self.firmware.platform()
+    }
+
+    /// Makes sure that memory stands behind these entries of `table`.
+    fn back(&self, table: &Table, entries: Range<u32>) -> Result<()> {
+        self.icm.as_ref().map_or(Ok(()), |icm| icm.back(table, entries))
     }
 
     pub fn allocate_pd(&self) -> Result<Id> {

@@ -16,6 +16,10 @@ pub enum Model {
     Sinai,
     /// The MT25208, InfiniHost III Ex, in its native mode, with two ports.
     Arbel,
+    /// The MT23108, InfiniHost, a PCI-X card with two ports.
+    Tavor,
+    /// The MT25208 in the mode in which it works like an MT23108.
+    ArbelCompat,
 }
 
 /// The version of a card's firmware.
@@ -37,8 +41,8 @@ impl Model {
         match device {
             pci::DEVICE_SINAI | pci::DEVICE_SINAI_EARLY => Ok(Self::Sinai),
             pci::DEVICE_ARBEL => Ok(Self::Arbel),
-            pci::DEVICE_TAVOR => Err(Error::Unsupported("the MT23108")),
-            pci::DEVICE_ARBEL_COMPAT => Err(Error::Unsupported("the MT25208 in Tavor mode")),
+            pci::DEVICE_TAVOR => Ok(Self::Tavor),
+            pci::DEVICE_ARBEL_COMPAT => Ok(Self::ArbelCompat),
             _ if pci::DEVICES_IN_RECOVERY.contains(&device) => Err(Error::RecoveryMode(device)),
             _ => Err(Error::NotInfiniHost { vendor, device }),
         }
@@ -53,8 +57,25 @@ impl Model {
     pub fn part_number(self) -> &'static str {
         match self {
             Self::Sinai => "MT25204",
-            Self::Arbel => "MT25208",
+            Self::Arbel | Self::ArbelCompat => "MT25208",
+            Self::Tavor => "MT23108",
         }
+    }
+
+    /// The last firmware that the maker is known to have released. Older firmware draws a warning.
+    pub fn latest_firmware(self) -> FirmwareVersion {
+        let (major, minor, subminor) = match self {
+            Self::Sinai => (1, 2, 0),
+            Self::Arbel => (5, 3, 0),
+            Self::Tavor => (3, 5, 0),
+            Self::ArbelCompat => (4, 8, 200),
+        };
+        FirmwareVersion { major, minor, subminor }
+    }
+
+    /// Whether it keeps its tables in its own memory, and has Tavor's doorbells.
+    pub(crate) fn is_tavor(self) -> bool {
+        matches!(self, Self::Tavor | Self::ArbelCompat)
     }
 }
 
@@ -64,6 +85,8 @@ impl fmt::Display for Model {
         f.pad(match self {
             Self::Sinai => "sinai",
             Self::Arbel => "arbel",
+            Self::Tavor => "tavor",
+            Self::ArbelCompat => "arbel-compat",
         })
     }
 }

@@ -1,13 +1,19 @@
 //! The ports, as firmware shows them.
 
+use mthca_abi::card::command::MadInput;
+use mthca_abi::card::cq::Source;
 use mthca_abi::card::init::{self, InitPortFlags};
 use mthca_abi::wire::mad::{
-    Attribute, Class, Method, NodeInfo, PortCapabilities, PortInfo, Smp, status,
+    Attribute, BASE_VERSION, Class, MadHeader, Method, NodeInfo, PortCapabilities, PortInfo, Smp,
+    status,
 };
-use mthca_firmware_cmds::commands::{ClaimSpecialQp, InitPort, LocalMad, SetPort, SpecialQp};
+use mthca_abi::wire::performance::{self, PerformanceMad, PortCounters};
+use mthca_firmware_cmds::commands::{
+    ClaimSpecialQp, InitPort, LocalMad, ReceivedMad, SetPort, SpecialQp,
+};
 use zerocopy::transmute;
 
-use super::Hca;
+use super::{Event, Hca};
 use crate::error::{Error, Result};
 
 impl Hca {
@@ -59,11 +65,103 @@ impl Hca {
 
     /// Has the port's own agent answer `request`.
     pub fn ask(&self, port: u8, request: Smp) -> Result<[u8; 64]> {
-        let reply = self.firmware.run(&LocalMad { port, mad: &transmute!(request) })?;
-        let reply: Smp = transmute!(reply);
-        match reply.header.status_code() {
-            status::OK => Ok(reply.data),
-            status => Err(Error::Management { attribute: request.header.attribute().0, status }),
+        let run = || self.firmware.run(&LocalMad { port, mad: &transmute!(request) });
+        let reply = self.watching(port, &request, run)?;
+        check(&reply.header).map(|()| reply.data)
+    }
+
+    /// Has it answer a request from the fabric, whose key it checks.
+    pub fn answer(&self, port: u8, request: &Smp, source: Source) -> Result<Smp> {
+        let input = MadInput { mad: transmute!(*request), source, ..MadInput::default() };
+        self.watching(port, request, || self.firmware.run(&ReceivedMad { port, input: &input }))
+    }
+
+    /// Firmware raises no event for what a manager sets, so they come from comparing.
+    fn watching(
+        &self,
+        port: u8,
+        request: &Smp,
+        run: impl Fn() -> Result<[u8; 256]>,
+    ) -> Result<Smp> {
+        let (attribute, modifier) = (request.header.attribute(), request.header.modifier.get());
+        let watched = [Attribute::PortInfo, Attribute::PkeyTable].contains(&attribute);
+        if request.header.method != Method::Set || !watched {
+            return run().map(|reply| transmute!(reply));
         }
+        // A manager may set one port through the other.
+        let target = match attribute {
+            Attribute::PortInfo if (1..=self.limits.ports.into()).contains(&modifier) => {
+                modifier as u8
+            }
+            _ => port,
+        };
+        let before = self.attribute(port, attribute, modifier).ok();
+        let reply: Smp = transmute!(run()?);
+        if let (Some(before), status::OK) = (before, reply.header.status_code()) {
+            let changes = changes(target, request, before, reply.data);
+            changes.into_iter().for_each(|event| self.subscribers.publish(event));
+        }
+        Ok(reply)
+    }
+
+    pub fn port_counters(&self, port: u8) -> Result<PortCounters> {
+        let header = MadHeader {
+            base_version: BASE_VERSION,
+            class: Class::Performance,
+            class_version: performance::CLASS_VERSION,
+            method: Method::Get,
+            attribute_id: performance::PORT_COUNTERS.into(),
+            ..MadHeader::default()
+        };
+        let counters = PortCounters { port, ..PortCounters::default() };
+        let request = PerformanceMad { header, data: transmute!(counters), ..Default::default() };
+        let reply: PerformanceMad =
+            transmute!(self.firmware.run(&LocalMad { port, mad: &transmute!(request) })?);
+        check(&reply.header).map(|()| transmute!(reply.data))
+    }
+}
+
+fn check(reply: &MadHeader) -> Result<()> {
+    match reply.status_code() {
+        status::OK => Ok(()),
+        status => Err(Error::Management { attribute: reply.attribute_id.get(), status }),
+    }
+}
+
+/// The events of a successful Set of PortInfo or of a block of P_Keys.
+fn changes(port: u8, set: &Smp, before: [u8; 64], after: [u8; 64]) -> Vec<Event> {
+    if set.header.attribute() == Attribute::PkeyTable {
+        return (before != after).then_some(Event::PkeysChanged { port }).into_iter().collect();
+    }
+    let [asked, before, after]: [PortInfo; 3] = transmute!([set.data, before, after]);
+    let manager = |info: PortInfo| (info.sm_lid, info.lanes.sm_service_level());
+    let all = [
+        (before.lid != after.lid, Event::LidChanged { port }),
+        (manager(before) != manager(after), Event::SubnetManagerChanged { port }),
+        (asked.subnet.client_reregister(), Event::ClientReregister { port }),
+    ];
+    all.into_iter().filter_map(|(happened, event)| happened.then_some(event)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_set_that_changes_something_is_an_event() {
+        let set = |attribute| Smp::request(Class::LidRouted, Method::Set, attribute, 0);
+        let (zero, mut other) = ([0; 64], [0; 64]);
+        other[0x11] = 5;
+        assert_eq!(changes(2, &set(Attribute::PkeyTable), zero, zero), []);
+        assert_eq!(
+            changes(2, &set(Attribute::PkeyTable), zero, other),
+            [Event::PkeysChanged { port: 2 }]
+        );
+
+        let mut port_info = set(Attribute::PortInfo);
+        assert_eq!(changes(1, &port_info, zero, zero), []);
+        assert_eq!(changes(1, &port_info, zero, other), [Event::LidChanged { port: 1 }]);
+        port_info.data[0x33] = 0x80;
+        assert_eq!(changes(1, &port_info, zero, zero), [Event::ClientReregister { port: 1 }]);
     }
 }

@@ -1,4 +1,5 @@
-//! The sizes of the card's tables, and where each lies in context memory.
+//! The sizes of the card's tables, and where each lies in context memory or, on Tavor, in the
+//! card's own.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,7 +7,7 @@ use std::ops::Range;
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::doorbell::Record;
 use mthca_abi::card::init::{InitHca, InitHcaFlags, READ_ENTRY_SIZE, TableBase};
-use mthca_abi::card::memory::{MTT_ENTRY_SIZE, MTT_SEGMENT_SIZE};
+use mthca_abi::card::memory::{MTT_ENTRY_SIZE, MTT_SEGMENT_SIZE, MptEntry};
 use mthca_abi::card::query::{Capabilities, DeviceLimits};
 
 use super::Model;
@@ -22,8 +23,9 @@ const OWN_KEYS: u32 = 7;
 const OWN_SEGMENTS: u32 = 140;
 const EQS: u32 = 32;
 const PDS: u32 = 1 << 15;
-const MULTICAST_ENTRIES: u32 = 1024;
-const MULTICAST_ENTRY_SIZE: u64 = 256;
+pub const MULTICAST_ENTRY_SIZE: usize = 256;
+/// Half the table that Linux uses.
+const MAX_MULTICAST_GROUPS: u32 = 4096;
 /// Bytes of doorbell records. Every UAR gets this much ICM, though only ours is ever backed.
 const UAR_CONTEXT_SIZES: Range<u64> = 256 << 10..1 << 20;
 /// Keeps ICM under 4 GiB, beyond which a QP's context cannot point to its read entries.
@@ -38,6 +40,7 @@ pub struct TableSizes {
     pub memory_regions: u32,
     pub translation_segments: u32,
     pub responder_depth: u32,
+    pub multicast_groups: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -65,12 +68,13 @@ pub struct Profile {
     uar_scratch: Table,
     /// For end-to-end contexts, which no card supports but each must be told a place for.
     unused: [Table; 2],
+    /// Of all the tables together.
     pub icm_size: u64,
     pub pds: Range<u32>,
     /// The UAR that all our queues use.
     pub uar: u32,
     pub responder_depth: u32,
-    pub sinai_keys: bool,
+    model: Model,
 }
 
 impl Default for TableSizes {
@@ -81,6 +85,7 @@ impl Default for TableSizes {
             memory_regions: 8000,
             translation_segments: 1_000_000,
             responder_depth: 4,
+            multicast_groups: 512,
         }
     }
 }
@@ -92,6 +97,7 @@ impl TableSizes {
         within("a completion queue count", self.completion_queues, MAX_OBJECTS)?;
         within("a memory region count", self.memory_regions, MAX_OBJECTS)?;
         within("a translation table size", self.translation_segments, 8 * MAX_OBJECTS)?;
+        within("a multicast group count", self.multicast_groups, MAX_MULTICAST_GROUPS)?;
         within("a responder depth", self.responder_depth, MAX_RESPONDER_DEPTH).map(drop)
     }
 }
@@ -114,7 +120,7 @@ impl Table {
     }
 
     pub fn address(&self, index: u32) -> u64 {
-        self.base + u64::from(index) * self.entry_size
+        self.base.wrapping_add(u64::from(index) * self.entry_size)
     }
 
     pub fn usable(&self) -> Range<u32> {
@@ -135,7 +141,13 @@ impl Table {
 }
 
 impl Profile {
-    pub fn new(model: Model, card: &DeviceLimits, sizes: &TableSizes) -> Result<Self> {
+    /// `card_memory` is where Tavor's tables go.
+    pub fn new(
+        model: Model,
+        card: &DeviceLimits,
+        sizes: &TableSizes,
+        card_memory: &Range<u64>,
+    ) -> Result<Self> {
         let responder_depth = sizes.responder_depth.next_power_of_two();
         within(
             "a responder depth",
@@ -157,10 +169,14 @@ impl Profile {
 
         // Each queue has a key for its ring.
         let keys = sizes.memory_regions + sizes.queue_pairs + sizes.completion_queues + OWN_KEYS;
-        let mpts =
-            Table::new(keys, 1 << card.translation.log_reserved_mpts(), card.mpt_entry_size)?
-                .at_most("a key table", card.eqs.log_max_mpts())?;
-        let reserved_mtts = MTT_ENTRY_SIZE << card.translation.log_reserved_mtts();
+        // Tavor states no size for a key, and counts its own translation entries in segments.
+        let (mpt_size, mtt_unit) = match model.is_tavor() {
+            true => (size_of::<MptEntry>() as u64, MTT_SEGMENT_SIZE),
+            false => (card.mpt_entry_size.into(), MTT_ENTRY_SIZE),
+        };
+        let mpts = Table::new(keys, 1 << card.translation.log_reserved_mpts(), mpt_size)?
+            .at_most("a key table", card.eqs.log_max_mpts())?;
+        let reserved_mtts = mtt_unit << card.translation.log_reserved_mtts();
         let mtt_segments = Table::new(
             sizes.translation_segments + OWN_SEGMENTS,
             reserved_mtts.div_ceil(MTT_SEGMENT_SIZE) as u32,
@@ -184,7 +200,11 @@ impl Profile {
             cqs,
             srqs: srq_table(card)?,
             eqs: Table::new(EQS.saturating_sub(reserved_eqs), reserved_eqs, card.eq_entry_size)?,
-            multicast: Table::new(MULTICAST_ENTRIES, 0, MULTICAST_ENTRY_SIZE)?,
+            multicast: Table::new(
+                2 * sizes.multicast_groups.max(1),
+                0,
+                MULTICAST_ENTRY_SIZE as u64,
+            )?,
             mpts,
             mtt_segments,
             uar_contexts: Table::new(uars, 0, uar_context_size)?,
@@ -195,20 +215,32 @@ impl Profile {
             // Linux leaves the first one after firmware's alone too.
             uar: u32::from(card.uars.reserved()) + 1,
             responder_depth,
-            sinai_keys: model == Model::Sinai,
+            model,
         };
         if profile.eqs.reserved >= EQS {
             return Err(Error::BadFirmwareReply("number of reserved event queues"));
         }
-        profile.place_tables();
-        within("context memory", profile.icm_size, card.max_icm_size.get().min(1 << 32))?;
+        if model.is_tavor() {
+            profile.place_tables(card_memory.start);
+            within(
+                "card memory, in bytes,",
+                profile.icm_size,
+                card_memory.end.saturating_sub(card_memory.start),
+            )?;
+        } else {
+            profile.place_tables(0);
+            within(
+                "context memory, in bytes,",
+                profile.icm_size,
+                card.max_icm_size.get().min(1 << 32),
+            )?;
+        }
         Ok(profile)
     }
 
-    /// Largest first, so that each is aligned to its size with no gap before it.
-    fn place_tables(&mut self) {
-        let [ees, extended_ees] = &mut self.unused;
-        let mut tables = [
+    /// In order of falling size, which leaves each naturally aligned.
+    fn place_tables(&mut self, start: u64) {
+        let mut tables = vec![
             &mut self.qps,
             &mut self.extended_qps,
             &mut self.reads,
@@ -218,14 +250,14 @@ impl Profile {
             &mut self.multicast,
             &mut self.mpts,
             &mut self.mtt_segments,
-            &mut self.uar_contexts,
             &mut self.uar_scratch,
-            ees,
-            extended_ees,
         ];
+        if !self.model.is_tavor() {
+            tables.extend(self.unused.iter_mut().chain([&mut self.uar_contexts]));
+        }
         tables.sort_by_key(|table| Reverse(table.len()));
         for table in tables {
-            table.base = self.icm_size;
+            table.base = start.wrapping_add(self.icm_size);
             self.icm_size += table.len();
         }
     }
@@ -249,8 +281,8 @@ impl Profile {
 
     pub fn init_hca(&self) -> InitHca {
         let [ees, extended_ees] = self.unused;
-        InitHca {
-            sinai_keys: u32::from(self.sinai_keys).into(),
+        let common = InitHca {
+            sinai_keys: u32::from(self.model == Model::Sinai).into(),
             flags: InitHcaFlags::new().with_check_ud_port(true),
             qps: self.qps.base_and_size(),
             ees: TableBase::new(ees.base, 0),
@@ -263,16 +295,22 @@ impl Profile {
             multicast: self.multicast.base.into(),
             log_multicast_entry_size: (MULTICAST_ENTRY_SIZE.ilog2() as u16).into(),
             // The upper half holds the groups whose hashes collide.
-            multicast_hash_size: (MULTICAST_ENTRIES as u16 / 2).into(),
+            multicast_hash_size: (self.multicast.entries as u16 / 2).into(),
             log_multicast_entries: self.multicast.log_entries(),
             mpts: self.mpts.base.into(),
             log_mpts: self.mpts.log_entries(),
             mtts: self.mtt_segments.base.into(),
+            uar_scratch: self.uar_scratch.base.into(),
+            ..InitHca::default()
+        };
+        if self.model.is_tavor() {
+            return common;
+        }
+        InitHca {
             log_uar_context_pages: (self.uar_contexts.entry_size / PAGE_SIZE as u64).ilog2() as u8,
             log_uars: self.uar_contexts.log_entries(),
-            uar_scratch: self.uar_scratch.base.into(),
             uar_contexts: self.uar_contexts.base.into(),
-            ..InitHca::default()
+            ..common
         }
     }
 }
@@ -280,7 +318,7 @@ impl Profile {
 /// All the card's SRQs, as their table is small.
 fn srq_table(card: &DeviceLimits) -> Result<Table> {
     if !Capabilities::from_bits_retain(card.flags.get()).contains(Capabilities::SRQ) {
-        return Table::new(0, 0, 1u64);
+        return Table::new(0, 1, 1u64);
     }
     let reserved = 1 << card.srqs.log_reserved();
     let all: u32 = 1 << card.srqs.log_max().min(16);

@@ -1,24 +1,25 @@
 //! A queue pair on the card: its number, context, work queues and records.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mthca_abi::card::Number;
 use mthca_abi::card::doorbell::RecordKind;
 use mthca_abi::card::qp::{
-    Migration, Optional, QpContext, QpFlags, QpParameters, QpSizes, QpState, Requester, Responder,
-    Service,
+    Migration, Optional, QpContext, QpFlags, QpParameters, QpSizes, Requester, Responder, Service,
 };
-use mthca_abi::card::wqe::UNIT;
 use mthca_firmware_cmds::commands::{ModifyQp, QueryQp, ResetQp, Transition};
 
 use super::doorbell_records::RecordLease;
 use super::ids::IdTable;
 use super::profile::Profile;
-use super::{Hca, Id, KeyAccess, MemoryKey};
+use super::queue_memory::QueueMemory;
+use super::{Hca, Id, KeyAccess, QueueShape};
 use crate::error::Result;
-use crate::platform::{DmaMemory, Entries};
-use crate::ring::inbox::{Queue, QueueId};
-use crate::ring::receive::ReceiveRing;
+use crate::platform::Deadline;
+use crate::platform::sync::lock;
+use crate::ring::inbox::{Queue, QueueId, Requests};
+use crate::ring::receive::{ReceiveRing, ReceiveWqes};
 use crate::ring::send::SendRing;
 use crate::ring::slots::{self, Slots};
 
@@ -26,6 +27,8 @@ use crate::ring::slots::{self, Slots};
 /// flight.
 const LOG_ACK_INTERVAL: u8 = 10;
 const LOG_MESSAGES_IN_FLIGHT: u8 = 9;
+const LAST_RECEIVE_DEADLINE: Duration = Duration::from_secs(1);
+const LAST_RECEIVE_INTERVAL: Duration = Duration::from_micros(50);
 
 pub enum QpNumber {
     Allocated(Id),
@@ -33,22 +36,17 @@ pub enum QpNumber {
     Special(u32),
 }
 
-/// Both are powers of two.
-#[derive(Clone, Copy)]
-pub struct QueueShape {
-    pub depth: u32,
-    pub stride: u32,
-}
-
 /// Its owner calls [`reset`](Self::reset) before dropping it, unless it never left that state.
 pub struct HardwareQp {
+    service: Service,
+    pd: u32,
     send: QueueShape,
     receive: QueueShape,
     send_record: RecordLease,
     receive_record: RecordLease,
-    key: MemoryKey,
-    /// The receive queue, then the send queue.
-    memory: Arc<DmaMemory>,
+    /// The receive queue, the send queue and, for UD on Tavor, the latter's annex.
+    wqes: QueueMemory,
+    grhs: Option<QueueMemory>,
     pub number: Arc<QpNumber>,
     hca: Arc<Hca>,
 }
@@ -57,7 +55,7 @@ pub struct HardwareQp {
 pub struct WorkQueue<R, T> {
     pub ring: R,
     pub polled: Queue<T>,
-    pub slots: crate::platform::sync::Arc<Slots<T>>,
+    pub slots: Arc<Slots<T>>,
 }
 
 /// The tag starts at random, as a peer rejects a number that it still holds a connection for.
@@ -85,38 +83,32 @@ impl QpNumber {
     }
 }
 
-impl QueueShape {
-    fn len(self) -> u32 {
-        self.depth * self.stride
-    }
-
-    fn stride_code(self) -> u8 {
-        (self.stride / UNIT as u32).ilog2() as u8
-    }
-}
-
 impl HardwareQp {
     pub fn new(
         hca: &Arc<Hca>,
         number: QpNumber,
+        service: Service,
         pd: u32,
-        send: QueueShape,
-        receive: QueueShape,
+        [send, receive]: [QueueShape; 2],
     ) -> Result<Self> {
         let profile = &hca.profile;
         let index = number.value() % profile.qps.entries;
         for table in [&profile.qps, &profile.extended_qps, &profile.reads] {
-            hca.icm.back(table, index..index + 1)?;
+            hca.back(table, index..index + 1)?;
         }
-        let len = receive.len().next_multiple_of(send.stride) + send.len();
-        let memory = Arc::new(hca.firmware.allocate(len as usize)?);
+        let datagram = service == Service::Ud;
+        let annex_len = if datagram && hca.model.is_tavor() { send.annex().len() } else { 0 };
+        let len = receive.len().next_multiple_of(send.stride) + send.len() + annex_len;
+        let has_grhs = datagram && receive.capacity > 0;
         Ok(Self {
+            service,
+            pd,
             send,
             receive,
             send_record: RecordLease::new(hca, RecordKind::Send, number.value())?,
             receive_record: RecordLease::new(hca, RecordKind::Receive, number.value())?,
-            key: MemoryKey::for_ring(hca, pd, &memory, KeyAccess::default())?,
-            memory,
+            wqes: QueueMemory::new(hca, pd, len, KeyAccess::default())?,
+            grhs: has_grhs.then(|| QueueMemory::for_grhs(hca, pd, receive)).transpose()?,
             number: Arc::new(number),
             hca: Arc::clone(hca),
         })
@@ -126,20 +118,34 @@ impl HardwareQp {
         self.receive.len().next_multiple_of(self.send.stride)
     }
 
-    /// Call this once, before the first transition.
-    pub fn send_queue<T>(&self) -> WorkQueue<SendRing<T>, T> {
-        let (qp, base) = (self.number.value(), self.send_base());
-        self.work_queue(true, base, self.send, |slots, entries| {
-            let record = self.send_record.record().clone();
-            SendRing::new(slots, entries, base, record, self.hca.doorbells.clone(), qp)
-        })
+    fn index(&self) -> u32 {
+        self.number.value() % self.hca.profile.qps.entries
     }
 
-    /// Call this once, before the first transition.
-    pub fn receive_queue<T>(&self, max_segments: u32) -> WorkQueue<ReceiveRing<T>, T> {
-        self.work_queue(false, 0, self.receive, |slots, entries| {
-            ReceiveRing::new(slots, entries, max_segments, self.receive_record.record().clone())
-        })
+    /// Makes both work queues anew. The queue pair must be in the reset state, with any earlier
+    /// ones gone.
+    pub fn work_queues<T>(&self) -> (WorkQueue<SendRing<T>, T>, WorkQueue<ReceiveRing<T>, T>) {
+        lock(&self.hca.done_with_srq).remove(&self.index());
+        let base = self.send_base();
+        let has_vectors = self.service == Service::Ud && self.hca.model.is_tavor();
+        let vectors = has_vectors.then(|| self.wqes.annex(base + self.send.len(), self.send));
+        let send = self.work_queue(true, base, self.send, |slots| {
+            SendRing::new(
+                slots,
+                self.wqes.wqes(base, self.send),
+                base,
+                vectors,
+                self.send_record.bell(),
+            )
+        });
+
+        let grhs = self.grhs.as_ref().map(|grhs| grhs.annex(0, self.receive));
+        let (entries, bell) = (self.wqes.wqes(0, self.receive), self.receive_record.bell());
+        let wqes = ReceiveWqes::new(entries, self.receive.segments, grhs.clone(), bell);
+        let mut receive =
+            self.work_queue(false, 0, self.receive, |slots| ReceiveRing::new(slots, wqes));
+        receive.polled.annex = grhs;
+        (send, receive)
     }
 
     fn work_queue<R, T>(
@@ -147,50 +153,58 @@ impl HardwareQp {
         is_send: bool,
         base: u32,
         shape: QueueShape,
-        ring: impl FnOnce(slots::Producer<T>, crate::ring::wqe::WqeEntries) -> R,
+        ring: impl FnOnce(slots::Producer<T>) -> R,
     ) -> WorkQueue<R, T> {
-        let (producer, consumer) = slots::channel(shape.depth);
-        let id = QueueId::new(self.number.value(), is_send);
-        WorkQueue {
-            slots: producer.slots(),
-            ring: ring(
-                producer,
-                Entries::new(&self.memory, base as usize, shape.depth, shape.stride),
-            ),
-            polled: Queue { id, base, log_stride: shape.stride.ilog2(), slots: consumer },
-        }
+        let (producer, consumer) = slots::channel(shape.wqes(), shape.capacity);
+        let (id, log_stride) = (QueueId::new(self.number.value(), is_send), shape.stride.ilog2());
+        let polled = Queue { id, base, log_stride, requests: Requests::Own(consumer), annex: None };
+        WorkQueue { slots: producer.slots(), ring: ring(producer), polled }
     }
 
-    /// The fields that every transition carries.
-    pub fn context(&self, service: Service, pd: u32, send_cq: u32, receive_cq: u32) -> QpContext {
-        let (profile, number) = (&self.hca.profile, self.number.value());
-        QpContext {
+    /// Puts the work queues and records of a reset queue pair back as they were at first.
+    pub fn clear(&self) -> Result<()> {
+        self.send_record.restart();
+        self.receive_record.restart();
+        self.wqes.clear()
+    }
+
+    /// The fields that every transition carries, apart from those of a shared receive queue.
+    pub fn context(&self, send_cq: u32, receive_cq: u32) -> QpContext {
+        let profile = &self.hca.profile;
+        let mut context = QpContext {
             flags: QpFlags::new()
-                .with_service(service)
+                .with_service(self.service)
                 .with_migration(Migration::Migrated)
                 .with_wqe_events(true),
-            sizes: QpSizes::new()
-                .with_log_send_depth(self.send.depth.ilog2() as u8)
-                .with_send_stride(self.send.stride_code())
-                .with_log_receive_depth(self.receive.depth.ilog2() as u8)
-                .with_receive_stride(self.receive.stride_code()),
             uar: Number::of(profile.uar),
-            number: Number::of(number),
-            pd: Number::of(pd),
-            wqe_key: self.key.value().into(),
+            number: Number::of(self.number.value()),
+            pd: Number::of(self.pd),
+            wqe_key: self.wqes.key.value().into(),
             requester: Requester::new()
                 .with_log_ack_interval(LOG_ACK_INTERVAL)
                 .with_log_messages_in_flight(LOG_MESSAGES_IN_FLIGHT)
                 .with_writes(true),
             send_cq: Number::of(send_cq),
-            send_base: self.send_base().into(),
-            send_record: self.send_record.index().into(),
             responder: Responder::new().with_signal_all(true),
-            read_entries: (profile.reads.address(number % profile.qps.entries) as u32).into(),
+            read_entries: (profile.reads.address(self.index()) as u32).into(),
             receive_cq: Number::of(receive_cq),
-            receive_record: self.receive_record.index().into(),
             ..QpContext::default()
+        };
+        if !self.hca.model.is_tavor() {
+            context.sizes = QpSizes::new()
+                .with_log_send_depth(self.send.wqes().ilog2() as u8)
+                .with_send_stride(self.send.stride_code())
+                .with_log_receive_depth(self.receive.wqes().ilog2() as u8)
+                .with_receive_stride(self.receive.stride_code());
+            context.send_base = self.send_base().into();
+            context.send_record = self.send_record.index().into();
+            context.receive_record = self.receive_record.index().into();
         }
+        if matches!(self.service, Service::Ud | Service::Mlx) {
+            // One packet of up to 2048 bytes.
+            context.sizes = context.sizes.with_mtu(4).with_log_max_message(11);
+        }
+        context
     }
 
     pub fn modify(
@@ -209,9 +223,25 @@ impl HardwareQp {
         self.hca.firmware.run(&ModifyQp { number, transition, parameters: &parameters })
     }
 
-    pub fn state(&self) -> Result<QpState> {
-        let reply = self.hca.firmware.run(&QueryQp { number: self.number.value() })?;
-        Ok(reply.context.flags.state())
+    pub fn query(&self) -> Result<QpContext> {
+        Ok(self.hca.firmware.run(&QueryQp { number: self.number.value() })?.context)
+    }
+
+    /// Has the queue pair complete the receives that it has taken from its shared queue, which a
+    /// reset would lose.
+    pub fn leave_srq(&self, context: &QpContext) -> Result<()> {
+        let done = || {
+            self.hca.flush_events();
+            lock(&self.hca.done_with_srq).contains(&self.index())
+        };
+        if !done() {
+            self.modify(Transition::Fail, context, Optional::empty())?;
+        }
+        let deadline = Deadline::after(self.hca.platform(), LAST_RECEIVE_DEADLINE);
+        while !done() && deadline.remaining().is_some() {
+            self.hca.platform().pause(LAST_RECEIVE_INTERVAL);
+        }
+        Ok(())
     }
 
     /// Returns whether the card has provably let go of the queue pair's requests.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use mthca_abi::card::pci::{capability, command, config as offsets};
 use mthca_abi::card::registers::{RESET, RESET_VALUE};
 
+use super::Model;
 use crate::error::{Error, Result};
 use crate::platform::{Platform, config};
 
@@ -24,18 +25,42 @@ struct Saved {
     cache_line: u16,
     /// The offset and value of the PCI Express device control register.
     device_control: Option<(u16, u16)>,
+    /// Likewise for the PCI-X command register.
+    pcix_command: Option<(u16, u16)>,
 }
 
 /// Restarts the card, whose firmware a boot ROM or an earlier owner may have left running, and
 /// leaves it decoding memory and mastering the bus.
-pub fn soft_reset(platform: &dyn Platform) -> Result<()> {
+pub fn soft_reset(platform: &dyn Platform, model: Model) -> Result<()> {
     let saved = Saved::read(platform)?;
+    let bridge = match (model == Model::Tavor).then(|| platform.save_bridge()) {
+        Some(Err(error)) => {
+            // With its bridge cleared and not restored, the card would vanish until the next boot.
+            tracing::warn!(%error, "no access to the MT23108's bridge; relying on the kernel's reset");
+            return saved.restore(platform);
+        }
+        Some(Ok(bridge)) => bridge,
+        None => None,
+    };
     // Bus mastering stays off: the old firmware must not reach memory.
     config::write(platform, offsets::COMMAND, saved.command & !ENABLED | command::MEMORY)?;
     platform.write_register(RESET, RESET_VALUE);
     platform.pause(QUIET_TIME);
-    wait_for_return(platform)?;
+    if let Some(bridge) = bridge {
+        wait_until(platform, || bridge.answers())?;
+        bridge.restore().map_err(Error::system("restore the MT23108's bridge"))?;
+    }
+    // The vendor ID would come from vfio-pci's cache. The class comes from the card.
+    let class = || config::read(platform, offsets::CLASS_REVISION);
+    wait_until(platform, || class().is_ok_and(|class: u32| class != !0))?;
     saved.restore(platform)
+}
+
+/// Leaves the card with bus mastering off. A `failed` one is reset first, or it would keep its link
+/// up and its firmware running without memory.
+pub fn leave_idle(platform: &dyn Platform, failed: Option<Model>) -> Result<()> {
+    let reset = failed.map_or(Ok(()), |model| soft_reset(platform, model));
+    reset.and(stop_bus_mastering(platform))
 }
 
 /// Stops the card from starting any DMA.
@@ -46,10 +71,9 @@ pub fn stop_bus_mastering(platform: &dyn Platform) -> Result<()> {
     config::read::<u16>(platform, offsets::COMMAND).map(drop)
 }
 
-fn wait_for_return(platform: &dyn Platform) -> Result<()> {
+fn wait_until(platform: &dyn Platform, answers: impl Fn() -> bool) -> Result<()> {
     for _ in 0..POLLS {
-        // The vendor ID would come from vfio-pci's cache. The class comes from the card.
-        if config::read(platform, offsets::CLASS_REVISION).is_ok_and(|class: u32| class != !0) {
+        if answers() {
             return Ok(());
         }
         platform.pause(POLL_INTERVAL);
@@ -59,14 +83,17 @@ fn wait_for_return(platform: &dyn Platform) -> Result<()> {
 
 impl Saved {
     fn read(platform: &dyn Platform) -> Result<Self> {
-        let device_control = config::find_capability(platform, capability::EXPRESS)?
-            .map(|start| start + capability::EXPRESS_DEVICE_CONTROL)
-            .map(|offset| config::read(platform, offset).map(|value| (offset, value)))
-            .transpose()?;
+        let register = |id: u8, within: u16| {
+            let offset = config::find_capability(platform, id)?.map(|start| start + within);
+            offset
+                .map(|offset| config::read(platform, offset).map(|value| (offset, value)))
+                .transpose()
+        };
         Ok(Self {
             command: config::read(platform, offsets::COMMAND)?,
             cache_line: config::read(platform, offsets::CACHE_LINE)?,
-            device_control,
+            device_control: register(capability::EXPRESS, capability::EXPRESS_DEVICE_CONTROL)?,
+            pcix_command: register(capability::PCIX, capability::PCIX_COMMAND)?,
         })
     }
 
@@ -76,6 +103,9 @@ impl Saved {
             let size = value & capability::READ_REQUEST_MASK;
             let another = if size == 0 { 0x1000 } else { 0 };
             config::write(platform, offset, value - size + another)?;
+            config::write(platform, offset, value)?;
+        }
+        if let Some((offset, value)) = self.pcix_command {
             config::write(platform, offset, value)?;
         }
         config::write(platform, offsets::CACHE_LINE, self.cache_line)?;

@@ -1,5 +1,6 @@
 //! Typed access to configuration space.
 
+use std::io;
 use std::ops::Range;
 
 use mthca_abi::card::pci::config;
@@ -32,17 +33,26 @@ pub fn write(
 
 /// Where the capability `id` starts, if the card has it.
 pub fn find_capability(platform: &dyn Platform, id: u8) -> Result<Option<u16>> {
-    let mut next: u8 = read(platform, config::CAPABILITIES)?;
+    walk_capabilities(id, |offset, bytes| platform.read_config(offset, bytes))
+        .map_err(Error::system("read the card's capabilities"))
+}
+
+pub(super) fn walk_capabilities(
+    id: u8,
+    read: impl Fn(u16, &mut [u8]) -> io::Result<()>,
+) -> io::Result<Option<u16>> {
+    let mut next = [0];
+    read(config::CAPABILITIES, &mut next)?;
+    let mut header = [0, next[0]];
     for _ in 0..MAX_CAPABILITIES {
-        let offset = u16::from(next & !3);
+        let offset = u16::from(header[1] & !3);
         if offset < FIRST_CAPABILITY || config::CHIP_WINDOW.contains(&offset) {
             break;
         }
-        let [found, following]: [u8; 2] = read(platform, offset)?;
-        if found == id {
+        read(offset, &mut header)?;
+        if header[0] == id {
             return Ok(Some(offset));
         }
-        next = following;
     }
     Ok(None)
 }

@@ -33,8 +33,9 @@ struct Lease {
 }
 
 impl Dma {
-    pub fn new(platform: Arc<dyn Platform>) -> Result<Self> {
-        Ok(Self { iommu: Arc::new(Iommu::new(platform)?), arenas: Mutex::default() })
+    /// No bus address will lie in `avoid`, or in one of the card's BARs.
+    pub fn new(platform: Arc<dyn Platform>, avoid: Range<u64>) -> Result<Self> {
+        Ok(Self { iommu: Arc::new(Iommu::new(platform, avoid)?), arenas: Mutex::default() })
     }
 
     /// At least `len` zeroed bytes, in whole pages. The bus address is aligned to the length,

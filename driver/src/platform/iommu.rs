@@ -36,8 +36,10 @@ struct State {
 }
 
 impl Iommu {
-    pub fn new(platform: Arc<dyn Platform>) -> Result<Self> {
-        let usable = usable_ranges(platform.iova_ranges()?, &config::bar_windows(&*platform)?);
+    pub fn new(platform: Arc<dyn Platform>, avoid: Range<u64>) -> Result<Self> {
+        let mut holes = config::bar_windows(&*platform)?;
+        holes.push(avoid);
+        let usable = usable_ranges(platform.iova_ranges()?, &holes);
         let free = usable.into_iter().map(RangeAllocator::new).collect();
         let state = Mutex::new(State { free, mapped: BTreeMap::new(), revoked: false });
         Ok(Self { platform, state })

@@ -43,7 +43,7 @@ enum Storage {
     Vec(Vec<u8>),
 }
 
-// SAFETY: the bytes are owned. Safe methods write them through `&mut self` or as atomics.
+// SAFETY: the bytes are owned. Safe methods touch them only as atomics.
 unsafe impl Send for DmaMemory {}
 // SAFETY: as above.
 unsafe impl Sync for DmaMemory {}
@@ -138,8 +138,9 @@ impl DmaMemory {
         Ok(())
     }
 
-    /// Copies bytes in.
-    pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+    /// Copies bytes in. The caller keeps other threads off those bytes meanwhile, as atomics of
+    /// different sizes must not race.
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         let (head, words, tail) = self.atomics(offset, data.len())?;
         let (head_data, rest) = data.split_at(head.len());
         let (word_data, tail_data) = rest.as_chunks::<8>();
@@ -149,6 +150,14 @@ impl DmaMemory {
             word.store(u64::from_ne_bytes(value), Relaxed);
         }
         Ok(())
+    }
+
+    /// The aligned word at `offset`.
+    pub fn word(&self, offset: usize) -> Result<&AtomicU64> {
+        self.atomics(offset, 8)?
+            .1
+            .first()
+            .ok_or(Error::Invalid("a word that is not 8-byte aligned"))
     }
 
     /// Its first `len` bytes.

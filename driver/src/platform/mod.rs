@@ -32,6 +32,16 @@ use crate::error::Result;
 /// One pass of a device's service loop.
 pub type ServiceHook = Arc<dyn Fn() + Send + Sync>;
 
+/// How a card interrupts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Interrupt {
+    /// By message.
+    MsiX,
+    /// By a line, which other devices may share.
+    Intx,
+}
+
 /// What vfio-pci gives a process.
 pub trait Platform: Send + Sync {
     fn read_config(&self, offset: u16, bytes: &mut [u8]) -> io::Result<()>;
@@ -54,8 +64,17 @@ pub trait Platform: Send + Sync {
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> io::Result<()>;
     fn unmap_dma(&self, iova: u64, len: usize) -> io::Result<()>;
 
-    /// Has MSI-X vector 0 raise `signal`.
-    fn enable_interrupt(&self, signal: &Signal) -> Result<()>;
+    /// Has the interrupt raise `signal`.
+    fn enable_interrupt(&self, kind: Interrupt, signal: &Signal) -> Result<()>;
+    /// Does nothing if it is not enabled.
+    fn disable_msix(&self);
+    /// vfio-pci masks INTx each time that it delivers it.
+    fn unmask_intx(&self);
+
+    /// Saves the bridge that an MT23108's reset will clear, if there is one.
+    fn save_bridge(&self) -> io::Result<Option<vfio::Bridge>> {
+        Ok(None)
+    }
 
     /// The time since any fixed moment.
     fn now(&self) -> Duration;

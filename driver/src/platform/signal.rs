@@ -1,6 +1,6 @@
 //! A flag that can be slept on.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -13,6 +13,12 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 /// An eventfd. It stays raised until it is cleared.
 #[derive(Debug)]
 pub struct Signal(OwnedFd);
+
+impl AsFd for Signal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Signal {
     pub fn new() -> Result<Self> {

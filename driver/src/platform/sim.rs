@@ -13,7 +13,7 @@ use mthca_abi::card::registers::{BAR_DOORBELLS, BAR_REGISTERS};
 use mthca_sim::{Card, Function};
 
 use super::mmio::Mmio;
-use super::{Deadline, Doorbells, Platform, ServiceHook, Signal};
+use super::{Deadline, Doorbells, Interrupt, Platform, ServiceHook, Signal};
 use crate::error::{Error, Result};
 
 pub struct Simulated(Arc<Function>);
@@ -77,8 +77,23 @@ impl Platform for Simulated {
         self.0.dma_unmap(iova, len)
     }
 
-    fn enable_interrupt(&self, signal: &Signal) -> Result<()> {
-        self.0.set_msix(vec![signal.duplicate()?]).map_err(Error::system("enable MSI-X"))
+    fn enable_interrupt(&self, kind: Interrupt, signal: &Signal) -> Result<()> {
+        let descriptor = signal.duplicate()?;
+        match kind {
+            Interrupt::MsiX => {
+                self.0.set_msix(vec![descriptor]).map_err(Error::system("enable MSI-X"))?
+            }
+            Interrupt::Intx => self.0.set_intx(Some(descriptor)),
+        }
+        Ok(())
+    }
+
+    fn disable_msix(&self) {
+        let _ = self.0.set_msix(Vec::new());
+    }
+
+    fn unmask_intx(&self) {
+        self.0.unmask_intx();
     }
 
     fn now(&self) -> Duration {

@@ -16,6 +16,8 @@ pub enum Alert {
     CutOff = 8,
     /// The card has failed, and may still reach memory.
     Failed = 16,
+    /// The poller's own: Tavor has failed a chain of requests with one CQE.
+    Chain = 32,
 }
 
 #[derive(Default)]

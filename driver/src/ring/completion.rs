@@ -1,30 +1,37 @@
-//! The completion queue of a mem-free card: matches each CQE to the request that it ends.
+//! The completion queue: matches each CQE to the request that it ends.
 
 use std::collections::VecDeque;
 
-use mthca_abi::card::cq::{Cqe, Syndrome};
+use mthca_abi::card::cq::{Cqe, Source, Syndrome};
+use mthca_abi::wire::header::Grh;
 use zerocopy::transmute;
 
 use super::alerts::{Alert, Alerts};
-use super::inbox::{Inbox, Lease, Note, Queue, QueueId, Queues};
+use super::cqes::{Arrival, Cqes, Subject};
+use super::inbox::{Inbox, Lease, Note, Queue, QueueId, Queues, Requests};
 use super::owned::OwnedRing;
 use crate::error::PollError;
-use crate::platform::Record;
 use crate::platform::sync::Arc;
 
 pub struct CompletionRing<T> {
-    entries: OwnedRing,
-    record: Record,
+    cqes: Cqes,
     alerts: Arc<Alerts>,
     queues: Queues<T>,
     inbox: Arc<Inbox<T>>,
     retiring: VecDeque<Retiring>,
+    chain: Option<Chain>,
+    /// The slow path's result. Returning it would force the fast path's through memory too.
+    found: Option<Polled<T>>,
 }
 
 /// What a slot keeps for a request.
 pub trait Held {
     /// Whether the card will write a CQE for it if it succeeds.
     fn is_signaled(&self) -> bool;
+    /// Whether Tavor needed a doorbell's credit to start it, as it does for every receive.
+    fn starts_batch(&self) -> bool;
+    /// Takes the GRH that its datagram came with.
+    fn keep_grh(&mut self, grh: Grh);
 }
 
 /// A request that has ended.
@@ -36,7 +43,7 @@ pub struct Polled<T> {
 
 pub enum Outcome {
     Sent,
-    Received(Cqe),
+    Received(Arrival),
     Failed(Syndrome),
     Cancelled,
 }
@@ -49,81 +56,170 @@ struct Retiring {
     _lease: Lease,
 }
 
+/// Tavor writes one CQE for a failed request and for the flushed ones behind it.
+struct Chain {
+    id: QueueId,
+    /// How many more batches it runs into.
+    doorbells: u16,
+}
+
 impl<T: Held> CompletionRing<T> {
-    pub fn new(entries: OwnedRing, record: Record, inbox: Arc<Inbox<T>>) -> Self {
-        let alerts = Arc::clone(&inbox.alerts);
-        Self { entries, record, alerts, queues: Queues::new(), inbox, retiring: VecDeque::new() }
+    pub fn new(cqes: Cqes, inbox: Arc<Inbox<T>>) -> Self {
+        let (alerts, queues) = (Arc::clone(&inbox.alerts), Queues::new());
+        Self { cqes, alerts, queues, inbox, retiring: VecDeque::new(), chain: None, found: None }
     }
 
-    /// The free-running consumer index.
-    pub fn position(&self) -> u32 {
-        self.entries.position()
+    /// Makes sure that the card knows the consumer index, and returns it.
+    pub fn synchronize(&mut self) -> u32 {
+        self.cqes.catch_up();
+        self.cqes.ring().position()
+    }
+
+    /// Follows the card to a new ring, after [`synchronize`](Self::synchronize) and RESIZE_CQ.
+    pub fn move_to(&mut self, ring: OwnedRing, lag: u32) {
+        let moved = self.cqes.move_to(ring, lag);
+        self.retiring.iter_mut().for_each(|queue| queue.until = queue.until.wrapping_add(moved));
     }
 
     /// Ends at most one request, and has `finish` make the caller's value of it.
     #[inline(always)]
     pub fn poll<R>(&mut self, finish: impl Fn(Polled<T>) -> R) -> Result<Option<R>, PollError> {
         if !self.alerts.any() {
-            let Some(entry) = self.entries.peek() else { return Ok(None) };
-            if let Some(polled) = self.consume(transmute!(entry)) {
-                return Ok(Some(finish(polled)));
+            let Some(entry) = self.cqes.ring().peek() else { return Ok(None) };
+            let subject = entry.subject();
+            if !subject.failed {
+                if subject.queue.is_send() {
+                    if let Some(polled) = self.end_send(subject, Outcome::Sent) {
+                        return Ok(Some(finish(polled)));
+                    }
+                } else if let Some(polled) =
+                    self.end_receive(subject, Outcome::Received(entry.arrival()))
+                {
+                    return Ok(Some(finish(polled)));
+                }
             }
         }
-        Ok(self.poll_with_care()?.map(finish))
+        self.poll_with_care()?;
+        Ok(self.found.take().map(finish))
     }
 
-    /// `None`, with nothing changed, if the entry matches no request that we know of.
+    /// Like `end_receive`, `None` with nothing changed if no request of ours matches.
     #[inline(always)]
-    fn consume(&mut self, cqe: Cqe) -> Option<Polled<T>> {
-        let (qp, is_send) = (cqe.qp.value(), cqe.is_send());
-        let queue = self.queues.get(QueueId::new(qp, is_send))?;
-        let distance = queue.slots.distance_to(index_of(queue, &cqe))?;
-        if distance > 0 {
+    fn end_send(&mut self, subject: Subject, outcome: Outcome) -> Option<Polled<T>> {
+        let (queue, qp) = (self.queues.get(subject.queue)?, subject.queue.qp());
+        let index = queue.index_of(subject.wqe);
+        let Requests::Own(slots) = &mut queue.requests else { return None };
+        if !slots.is_oldest(index) {
             // Unsignalled sends have no entries of their own. This one stays for its own request.
-            let held = queue.slots.pop_if(|held| !held.is_signaled())?;
+            let held = slots.holds(index).then(|| slots.pop_if(|held| !held.is_signaled()))??;
             return Some(Polled { held, qp, outcome: Outcome::Sent });
         }
         // The card must see the entry freed before the slot is, or the next request posted there
         // could overrun this queue.
-        let held = queue.slots.pop_if(|_| {
-            self.record.publish(self.entries.release());
+        let held = slots.pop_if(|_| {
+            self.cqes.release();
             true
         })?;
-        let outcome = match (cqe.failed(), is_send) {
-            (true, _) => Outcome::Failed(cqe.error().syndrome),
-            (false, true) => Outcome::Sent,
-            (false, false) => Outcome::Received(cqe),
-        };
         Some(Polled { held, qp, outcome })
     }
 
+    #[inline(always)]
+    fn end_receive(&mut self, subject: Subject, outcome: Outcome) -> Option<Polled<T>> {
+        let queue = self.queues.get(subject.queue)?;
+        let named = queue.index_of(subject.wqe);
+        let mut before_freeing = |held: &mut T| {
+            if let (Some(annex), Outcome::Received(arrival)) = (&queue.annex, &outcome) {
+                let source: Source = transmute!(arrival.source);
+                source.has_grh().then(|| held.keep_grh(annex.grh(named)));
+            }
+            self.cqes.release();
+        };
+        let held = match &mut queue.requests {
+            Requests::Own(slots) => {
+                // MT25204 firmware 1.0.800 and MT25208 5.1.400 can put a failed receive's last slot
+                // just below the ring.
+                let index = if subject.failed && named == !0 { slots.last_index() } else { named };
+                slots.is_oldest(index).then(|| {
+                    slots.pop_if(|held| {
+                        before_freeing(held);
+                        true
+                    })
+                })?
+            }
+            Requests::Shared(slots) => slots.take(named, before_freeing),
+        };
+        Some(Polled { held: held?, qp: subject.queue.qp(), outcome })
+    }
+
+    /// Leaves what it finds in `self.found`.
     #[cold]
     #[inline(never)]
-    fn poll_with_care(&mut self) -> Result<Option<Polled<T>>, PollError> {
+    fn poll_with_care(&mut self) -> Result<(), PollError> {
         // Read before the ring is, so that what the card wrote before it stopped is not missed.
-        let stopped =
-            [Alert::CutOff, Alert::Failed, Alert::Overrun].map(|a| self.alerts.is_raised(a));
+        let stopped = [Alert::CutOff, Alert::Failed, Alert::Overrun];
+        let [cut_off, failed, overrun] = stopped.map(|alert| self.alerts.is_raised(alert));
         // Read before the inbox is, so that the note about the entry's queue is not missed.
-        let entry = self.entries.peek();
+        let entry =
+            self.cqes.ring().peek().map(|entry| (entry.subject(), entry.arrival(), entry.dwords()));
         self.read_notes();
-        if let Some(cancelled) = self.cancel_retired() {
-            return Ok(Some(cancelled));
+        self.found = self.flush_chain().or_else(|| self.cancel_retired());
+        if self.found.is_some() {
+            return Ok(());
         }
-        if let Some(entry) = entry {
-            let cqe: Cqe = transmute!(entry);
-            return self.consume(cqe).map(Some).ok_or_else(|| {
-                self.record.publish(self.entries.release());
-                PollError::UnknownRequest { qp: cqe.qp.value(), wqe: cqe.wqe.get() }
-            });
-        }
-        match stopped {
-            [true, _, _] => {
-                self.queues.iter_mut().find_map(cancel).map(Some).ok_or(PollError::DeviceFailed)
+        if let Some((subject, arrival, dwords)) = entry {
+            self.found = self.end_any(subject, arrival, transmute!(dwords));
+            if self.found.is_none() {
+                self.cqes.release();
+                return Err(PollError::UnknownRequest { qp: subject.queue.qp(), wqe: subject.wqe });
             }
-            [_, true, _] => Err(PollError::DeviceFailed),
-            [_, _, true] => Err(PollError::Overrun),
-            _ => Ok(None),
+        } else if cut_off || failed {
+            let left =
+                self.queues.iter_mut().filter(|_| cut_off).find_map(|queue| cancel(queue, true));
+            self.found = Some(left.ok_or(PollError::DeviceFailed)?);
+        } else if overrun {
+            return Err(PollError::Overrun);
         }
+        Ok(())
+    }
+
+    fn end_any(&mut self, subject: Subject, arrival: Arrival, cqe: Cqe) -> Option<Polled<T>> {
+        let failure = subject.failed.then(|| Outcome::Failed(cqe.error().syndrome));
+        let polled = match subject.queue.is_send() {
+            true => self.end_send(subject, failure.unwrap_or(Outcome::Sent)),
+            false => self.end_receive(subject, failure.unwrap_or(Outcome::Received(arrival))),
+        }?;
+        if self.cqes.is_tavor() && matches!(polled.outcome, Outcome::Failed(_)) {
+            self.chain =
+                Some(Chain { id: subject.queue, doorbells: cqe.error().doorbell_count.get() });
+            self.alerts.raise(Alert::Chain);
+        }
+        Some(polled)
+    }
+
+    /// Ends the next request of a failed chain. The slots say what the links do, so the poller
+    /// never reads the poster's WQEs. Each receive of a shared queue has a CQE of its own.
+    fn flush_chain(&mut self) -> Option<Polled<T>> {
+        let Chain { id, doorbells } = self.chain.as_mut()?;
+        if let Some(Queue { requests: Requests::Own(slots), .. }) = self.queues.get(*id) {
+            let reached = |held: &mut T| {
+                let left = doorbells.checked_sub(held.starts_batch().into());
+                left.inspect(|&left| *doorbells = left).is_some()
+            };
+            if let Some(held) = slots.pop_if(reached) {
+                return Some(Polled {
+                    held,
+                    qp: id.qp(),
+                    outcome: Outcome::Failed(Syndrome::Flushed),
+                });
+            }
+        }
+        self.end_chain();
+        None
+    }
+
+    fn end_chain(&mut self) {
+        self.chain = None;
+        self.alerts.lower(Alert::Chain);
     }
 
     fn read_notes(&mut self) {
@@ -131,11 +227,17 @@ impl<T: Held> CompletionRing<T> {
         if notes.is_empty() {
             return;
         }
-        let until = self.entries.position().wrapping_add(self.entries.pending());
+        let until = self.cqes.ring().position().wrapping_add(self.cqes.ring().pending());
         for note in notes {
             match note {
                 Note::Attach(queue) => self.queues.insert(queue),
-                Note::Retire(id, None) => self.queues.remove(id),
+                Note::Retire(id, None) => {
+                    self.queues.remove(id);
+                    // Or it would run on into a new queue of that name.
+                    if self.chain.as_ref().is_some_and(|chain| chain.id == id) {
+                        self.end_chain();
+                    }
+                }
                 Note::Retire(id, Some(_lease)) => {
                     self.retiring.push_back(Retiring { id, until, _lease });
                     self.alerts.raise(Alert::Retiring);
@@ -147,10 +249,10 @@ impl<T: Held> CompletionRing<T> {
     /// Hands back one request of a destroyed queue whose CQEs have all been delivered.
     fn cancel_retired(&mut self) -> Option<Polled<T>> {
         while let Some(&Retiring { id, until, .. }) = self.retiring.front() {
-            if self.entries.position().wrapping_sub(until).cast_signed() < 0 {
+            if self.cqes.ring().position().wrapping_sub(until).cast_signed() < 0 {
                 return None;
             }
-            if let Some(cancelled) = self.queues.get(id).and_then(cancel) {
+            if let Some(cancelled) = self.queues.get(id).and_then(|queue| cancel(queue, false)) {
                 return Some(cancelled);
             }
             self.queues.remove(id);
@@ -161,18 +263,11 @@ impl<T: Held> CompletionRing<T> {
     }
 }
 
-fn cancel<T>(queue: &mut Queue<T>) -> Option<Polled<T>> {
-    Some(Polled { held: queue.slots.pop()?, qp: queue.id.qp(), outcome: Outcome::Cancelled })
-}
-
-/// The slot that a CQE names, which may be out of range.
-#[inline(always)]
-fn index_of<T>(queue: &Queue<T>, cqe: &Cqe) -> u32 {
-    let index = cqe.wqe.get().wrapping_sub(queue.base).cast_signed() >> queue.log_stride;
-    // MT25204 firmware 1.0.800 and MT25208 5.1.400 can put a failed receive's last slot just
-    // below the ring.
-    if index == -1 && cqe.failed() && !cqe.is_send() {
-        return queue.slots.last_index();
-    }
-    index.cast_unsigned()
+/// A shared queue's requests are the card's for as long as the card runs.
+fn cancel<T>(queue: &mut Queue<T>, card_stopped: bool) -> Option<Polled<T>> {
+    let held = match &mut queue.requests {
+        Requests::Own(slots) => slots.pop(),
+        Requests::Shared(slots) => card_stopped.then(|| slots.take_any())?,
+    };
+    Some(Polled { held: held?, qp: queue.id.qp(), outcome: Outcome::Cancelled })
 }

@@ -1,7 +1,9 @@
 //! How a completion queue's poller learns of the work queues that complete on it.
 
 use super::alerts::{Alert, Alerts};
-use super::slots::{Consumer, Slots};
+use super::shared_slots::SharedSlots;
+use super::slots::Consumer;
+use super::wqe::Annex;
 use crate::platform::sync::{Arc, Mutex, lock};
 
 /// Names the send or the receive queue of a queue pair.
@@ -14,7 +16,14 @@ pub struct Queue<T> {
     /// The card's address of the first WQE.
     pub base: u32,
     pub log_stride: u32,
-    pub slots: Consumer<T>,
+    pub requests: Requests<T>,
+    /// Of a UD receive queue.
+    pub annex: Option<Annex>,
+}
+
+pub enum Requests<T> {
+    Own(Consumer<T>),
+    Shared(Arc<SharedSlots<T>>),
 }
 
 /// Keeps a queue pair's number, and its room in the completion queue, from being reused.
@@ -46,6 +55,19 @@ impl QueueId {
     pub fn qp(self) -> u32 {
         self.0 >> 1
     }
+
+    #[inline(always)]
+    pub fn is_send(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
+impl<T> Queue<T> {
+    /// The slot of the WQE at `address`. It may be out of range, and just below the ring is `!0`.
+    #[inline(always)]
+    pub(super) fn index_of(&self, address: u32) -> u32 {
+        (address.wrapping_sub(self.base).cast_signed() >> self.log_stride).cast_unsigned()
+    }
 }
 
 impl<T> Inbox<T> {
@@ -61,10 +83,10 @@ impl<T> Inbox<T> {
     }
 
     /// Call this once nothing more can be posted, and the card has let go of the queue.
-    pub fn retire(&self, id: QueueId, slots: &Slots<T>, lease: Lease) {
-        // An idle queue has no completion left to be mistaken for a later queue's, and so nothing
-        // of it waits for a poll that may never come.
-        let lease = (!slots.is_empty()).then_some(lease);
+    ///
+    /// A queue with no request outstanding has no completion that could be mistaken for a later
+    /// queue's. It needs no lease, so that nothing of it waits for a poll that may never come.
+    pub fn retire(&self, id: QueueId, lease: Option<Lease>) {
         let mut notes = lock(&self.notes);
         let unread = notes.iter().rposition(|note| matches!(note, Note::Attach(q) if q.id == id));
         if let (Some(index), None) = (unread, &lease) {

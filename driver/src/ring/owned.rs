@@ -2,7 +2,7 @@
 
 use mthca_abi::card::OWNED_BY_CARD;
 
-use crate::platform::Entries;
+use crate::platform::{Entries, Entry};
 
 pub const ENTRY_SIZE: usize = 32;
 const LAST_DWORD: usize = ENTRY_SIZE - 4;
@@ -11,6 +11,25 @@ const CARDS_TURN: u32 = (OWNED_BY_CARD as u32).to_be();
 pub struct OwnedRing {
     entries: Entries<ENTRY_SIZE>,
     position: u32,
+}
+
+/// An entry that the card has written.
+#[derive(Clone, Copy)]
+pub struct Filled<'a> {
+    entry: Entry<'a, ENTRY_SIZE>,
+    last: u32,
+}
+
+impl Filled<'_> {
+    /// The raw dword at `offset`.
+    #[inline(always)]
+    pub fn dword(self, offset: usize) -> u32 {
+        if offset == LAST_DWORD { self.last } else { self.entry.load32(offset) }
+    }
+
+    pub fn dwords(self) -> [u32; ENTRY_SIZE / 4] {
+        std::array::from_fn(|n| self.dword(4 * n))
+    }
 }
 
 impl OwnedRing {
@@ -22,19 +41,27 @@ impl OwnedRing {
         Self { entries, position: 0 }
     }
 
+    pub fn count(&self) -> u32 {
+        self.entries.count()
+    }
+
     /// The free-running consumer index.
     #[inline(always)]
     pub fn position(&self) -> u32 {
         self.position
     }
 
-    /// A copy of the oldest entry, if the card has written it.
+    /// The oldest entry, if the card has written it.
     #[inline(always)]
-    pub fn peek(&self) -> Option<[u32; 8]> {
-        let entry = self.entries.entry(self.position);
+    pub fn peek(&self) -> Option<Filled<'_>> {
+        self.filled(self.position)
+    }
+
+    #[inline(always)]
+    fn filled(&self, position: u32) -> Option<Filled<'_>> {
+        let entry = self.entries.entry(position);
         let last = entry.observe(LAST_DWORD);
-        (last & CARDS_TURN == 0)
-            .then(|| std::array::from_fn(|n| if n == 7 { last } else { entry.load32(4 * n) }))
+        (last & CARDS_TURN == 0).then_some(Filled { entry, last })
     }
 
     /// Gives the oldest entry back, and returns the consumer index to tell the card next.
@@ -48,10 +75,20 @@ impl OwnedRing {
 
     /// How many entries the card has written that are not yet released.
     pub fn pending(&self) -> u32 {
-        let written = |&distance: &u32| {
-            let entry = self.entries.entry(self.position.wrapping_add(distance));
-            entry.observe(LAST_DWORD) & CARDS_TURN == 0
-        };
-        (0..self.entries.count()).take_while(written).count() as u32
+        let written = |&distance: &u32| self.filled(self.position.wrapping_add(distance)).is_some();
+        (0..self.count()).take_while(written).count() as u32
+    }
+
+    /// Takes over the pending entries of `old`, which the card has left for this ring, and puts the
+    /// first at `position`.
+    pub fn take_over(&mut self, old: &Self, position: u32) {
+        self.position = position;
+        for distance in 0..old.pending() {
+            let entry = self.entries.entry(position.wrapping_add(distance));
+            let dwords = old.filled(old.position.wrapping_add(distance)).map(Filled::dwords);
+            (0..)
+                .zip(dwords.into_iter().flatten())
+                .for_each(|(n, dword)| entry.store32(4 * n, dword));
+        }
     }
 }

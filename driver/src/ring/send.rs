@@ -1,37 +1,47 @@
-//! The send queue of a mem-free card.
+//! The send queue.
 
 use std::mem::offset_of;
 
-use mthca_abi::card::Number;
 use mthca_abi::card::doorbell::{self, SendBatch, SendDoorbell, SendQueue};
+use mthca_abi::card::tavor;
 use mthca_abi::card::wqe::{Link, LinkNext, LinkSize, UNIT, WqeOpcode};
 use zerocopy::transmute;
 
+use super::Bell;
 use super::slots::{Producer, Vacancy};
-use super::wqe::{Wqe, WqeEntries};
-use crate::platform::{Doorbells, Record};
+use super::wqe::{Annex, Wqe, WqeEntries};
 
-const LINK_NEXT: usize = offset_of!(Link, next);
-const LINK_SIZE: usize = offset_of!(Link, size);
+pub(super) const LINK_NEXT: usize = offset_of!(Link, next);
+pub(super) const LINK_SIZE: usize = offset_of!(Link, size);
 
 pub struct SendRing<T> {
     slots: Producer<T>,
     queue: Queue,
-    record: Record,
-    doorbells: Doorbells,
-    qp: u32,
 }
 
 struct Queue {
     entries: WqeEntries,
     /// The card's address of the first entry.
     base: u32,
+    /// One less than half the ring's capacity, rounded up to a power of two.
+    half_mask: u32,
+    annex: Option<Annex>,
+    bell: Bell,
 }
 
 /// Room for one WQE.
 pub struct SendVacancy<'a, T> {
     slot: Vacancy<'a, T>,
     queue: &'a Queue,
+}
+
+/// What a WQE's predecessor, or its doorbell, says about it.
+#[derive(Clone, Copy)]
+pub struct Announcement {
+    pub opcode: WqeOpcode,
+    pub fence: bool,
+    /// Whether every WQE before it has had its doorbell.
+    pub starts_batch: bool,
 }
 
 /// A WQE that is written and linked, but that no doorbell has announced.
@@ -45,27 +55,27 @@ pub struct Written {
 }
 
 impl<T> SendRing<T> {
-    /// `slots` must be new, and as deep as `entries`.
+    /// `entries` must be zero, and `slots` new and as deep.
     pub fn new(
         slots: Producer<T>,
         entries: WqeEntries,
         base: u32,
-        record: Record,
-        doorbells: Doorbells,
-        qp: u32,
+        annex: Option<Annex>,
+        bell: Bell,
     ) -> Self {
-        let queue = Queue { entries, base };
-        // The card may fetch ahead, so every link leads somewhere from the start.
-        for position in 0..queue.entries.count() {
+        let half_mask = (slots.capacity().next_power_of_two() - 1) / 2;
+        let queue = Queue { entries, base, half_mask, annex, bell };
+        // A mem-free card may fetch ahead, so every link leads somewhere from the start.
+        for position in (0..queue.entries.count()).filter(|_| !queue.bell.is_tavor()) {
             let next = LinkNext::to(queue.address(position + 1), WqeOpcode::Nop);
             queue.entries.entry(position).store32(LINK_NEXT, transmute!(next));
         }
-        Self { slots, queue, record, doorbells, qp }
+        Self { slots, queue }
     }
 
-    #[inline(always)]
-    pub fn depth(&self) -> u32 {
-        self.queue.entries.count()
+    /// How many requests the poller has not yet ended.
+    pub fn outstanding(&self) -> u32 {
+        self.slots.slots().outstanding()
     }
 
     #[inline(always)]
@@ -77,15 +87,17 @@ impl<T> SendRing<T> {
     /// [`doorbell::MAX_SENDS`].
     #[inline(always)]
     pub fn ring(&self, first: Written, count: u8) {
-        self.record.publish(u32::from(first.position.wrapping_add(count.into()) as u16));
-        self.doorbells.ring::<{ doorbell::SEND }>(SendDoorbell {
-            batch: SendBatch::new()
-                .with_opcode(first.opcode)
-                .with_fence(first.fence)
-                .with_first(first.position as u16)
-                .with_count(count),
-            queue: SendQueue::new().with_units(first.units).with_qp(self.qp & Number::MASK),
-        });
+        let Written { position, opcode, fence, units } = first;
+        let Bell { record, doorbells, number } = &self.queue.bell;
+        let queue = SendQueue::pack(*number, units);
+        if let Some(record) = record {
+            record.publish(u32::from(position.wrapping_add(count.into()) as u16));
+            let batch = SendBatch::pack(opcode, fence, position as u16, count);
+            doorbells.ring::<{ doorbell::SEND }>(SendDoorbell { batch, queue });
+        } else {
+            let first = tavor::FirstSend::at(self.queue.address(position), opcode, fence);
+            doorbells.ring::<{ doorbell::SEND }>(tavor::SendDoorbell { first, queue });
+        }
     }
 }
 
@@ -101,7 +113,7 @@ impl<T> SendVacancy<'_, T> {
     /// full ring always has a completion to come.
     #[inline(always)]
     pub fn must_signal(&self) -> bool {
-        let half_mask = (self.queue.entries.count() - 1) / 2;
+        let half_mask = self.queue.half_mask;
         self.slot.position() & half_mask == half_mask
     }
 
@@ -110,23 +122,31 @@ impl<T> SendVacancy<'_, T> {
     #[inline(always)]
     pub fn write(
         self,
-        opcode: WqeOpcode,
-        fence: bool,
+        announcement: Announcement,
         build: impl FnOnce(&mut Wqe<'_>) -> T,
     ) -> Written {
-        let position = self.slot.position();
-        let previous = self.queue.entries.entry(position.wrapping_sub(1));
-        let next = LinkNext::to(self.queue.address(position), opcode);
-        let mut wqe = Wqe::new(self.queue.entries.entry(position), size_of::<Link>());
+        let (Announcement { opcode, fence, starts_batch }, queue) = (announcement, self.queue);
+        let (position, is_tavor) = (self.slot.position(), queue.bell.is_tavor());
+        let (entry, previous) =
+            (queue.entries.entry(position), queue.entries.entry(position.wrapping_sub(1)));
+        let next = LinkNext::to(queue.address(position), opcode);
+        let mut wqe = Wqe::new(&queue.entries, position, size_of::<Link>(), &queue.annex);
+        if is_tavor {
+            // Tavor has no counter, and runs until a link is empty.
+            entry.store32(LINK_NEXT, 0);
+            entry.store32(LINK_SIZE, 0);
+        }
         let held = build(&mut wqe);
         let units = (wqe.len() / UNIT) as u8;
         // The slot comes first: a card that follows the link at once may complete the request
         // before any doorbell.
         self.slot.fill(held);
 
-        let size = LinkSize::new().with_units(units).with_fence(fence).with_doorbell(true);
         previous.store32(LINK_NEXT, transmute!(next));
-        previous.publish(LINK_SIZE, transmute!(size));
+        previous.publish(
+            LINK_SIZE,
+            transmute!(LinkSize::pack(units, fence, starts_batch || !is_tavor)),
+        );
         Written { position, opcode, fence, units }
     }
 }

@@ -35,6 +35,7 @@ struct End<T> {
 
 pub struct Producer<T> {
     end: End<T>,
+    capacity: u32,
     head: u32,
     /// The first position not known to be free.
     limit: u32,
@@ -54,9 +55,9 @@ unsafe impl<T: Send> Send for End<T> {}
 // SAFETY: cells are only reached through `&mut` to a producer or consumer.
 unsafe impl<T: Send> Sync for End<T> {}
 
-/// A ring of `depth` slots, which is a power of two.
-pub fn channel<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
-    assert!(depth.is_power_of_two());
+/// A ring of `depth` slots, a power of two, of which up to `capacity` can be full at once.
+pub fn channel<T>(depth: u32, capacity: u32) -> (Producer<T>, Consumer<T>) {
+    assert!(depth.is_power_of_two() && capacity <= depth);
     let slots = Arc::new(Slots {
         head: OwnCacheLine(AtomicU32::new(0)),
         tail: OwnCacheLine(AtomicU32::new(0)),
@@ -64,13 +65,16 @@ pub fn channel<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
     });
     let cells = NonNull::from(&*slots.cells).cast();
     let end = || End { slots: Arc::clone(&slots), cells, mask: depth - 1 };
-    (Producer { end: end(), head: 0, limit: depth }, Consumer { end: end(), tail: 0, limit: 0 })
+    (
+        Producer { end: end(), capacity, head: 0, limit: capacity },
+        Consumer { end: end(), tail: 0, limit: 0 },
+    )
 }
 
 impl<T> Slots<T> {
-    /// Whether everything posted has been taken out. Meaningful once the producer has stopped.
-    pub fn is_empty(&self) -> bool {
-        self.tail.0.load(Acquire) == self.head.0.load(Acquire)
+    /// How many values are in it. Meaningful once the producer has stopped.
+    pub fn outstanding(&self) -> u32 {
+        self.head.0.load(Acquire).wrapping_sub(self.tail.0.load(Acquire))
     }
 }
 
@@ -87,6 +91,10 @@ impl<T> Producer<T> {
         Arc::clone(&self.end.slots)
     }
 
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
     /// The number of values pushed so far, modulo 2^32.
     #[inline(always)]
     pub fn position(&self) -> u32 {
@@ -98,7 +106,7 @@ impl<T> Producer<T> {
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
         if self.head == self.limit {
             let tail = self.end.slots.tail.0.load(Acquire);
-            self.limit = tail.wrapping_add(self.end.mask + 1);
+            self.limit = tail.wrapping_add(self.capacity);
             if self.head == self.limit {
                 return None;
             }
@@ -131,11 +139,17 @@ impl<T> Vacancy<'_, T> {
 }
 
 impl<T> Consumer<T> {
-    /// How many slots after the oldest one the slot `index` is, if it is full.
+    /// Whether `index` is that of the slot to be taken next.
     #[inline(always)]
-    pub fn distance_to(&mut self, index: u32) -> Option<u32> {
-        let distance = index.wrapping_sub(self.tail) & self.end.mask;
-        (index <= self.end.mask && self.holds_more_than(distance)).then_some(distance)
+    pub fn is_oldest(&self, index: u32) -> bool {
+        index == self.tail & self.end.mask
+    }
+
+    /// Whether the slot `index` is full.
+    #[inline(always)]
+    pub fn holds(&mut self, index: u32) -> bool {
+        index <= self.end.mask
+            && self.holds_more_than(index.wrapping_sub(self.tail) & self.end.mask)
     }
 
     pub fn last_index(&self) -> u32 {
@@ -150,7 +164,7 @@ impl<T> Consumer<T> {
 
     /// Like [`pop`](Self::pop), if `agree` says so. It runs before the producer can reuse the slot.
     #[inline(always)]
-    pub fn pop_if(&mut self, agree: impl FnOnce(&T) -> bool) -> Option<T> {
+    pub fn pop_if(&mut self, agree: impl FnOnce(&mut T) -> bool) -> Option<T> {
         if !self.holds_more_than(0) {
             return None;
         }
@@ -158,7 +172,7 @@ impl<T> Consumer<T> {
         // SAFETY: the producer's release of `head` gave us this cell full, and if it is read,
         // advancing `tail` keeps it from being read again.
         let value = self.end.cell(tail).with_mut(|cell| unsafe {
-            agree((*cell).assume_init_ref()).then(|| cell.read().assume_init())
+            agree((*cell).assume_init_mut()).then(|| cell.read().assume_init())
         })?;
         self.tail = tail.wrapping_add(1);
         self.end.slots.tail.0.store(tail.wrapping_add(1), Release);

@@ -1,28 +1,94 @@
 //! Writes a WQE's segments, one after another.
 
-use mthca_abi::card::wqe::{INLINE, INLINE_HEADER_SIZE, MIN_STRIDE, UNIT};
+use mthca_abi::card::Number;
+use mthca_abi::card::wqe::{
+    AddressVector, DataSegment, DatagramSegment, INLINE, INLINE_HEADER_SIZE, MIN_STRIDE,
+    TavorDatagramSegment, UNIT,
+};
+use mthca_abi::wire::header::Grh;
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::platform::{Entries, Entry};
 
 pub type WqeEntries = Entries<MIN_STRIDE>;
 
+/// An entry for each WQE of a UD queue, for what the card keeps outside the WQE: the GRH of a
+/// receive, or on Tavor the address vector of a send. Being the WQE's own, it needs no lifetime.
+#[derive(Clone)]
+pub struct Annex {
+    pub entries: WqeEntries,
+    /// The card's address of the first entry.
+    pub address: u64,
+    pub key: u32,
+}
+
 /// A WQE that the card cannot see yet.
 pub struct Wqe<'a> {
     entry: Entry<'a, MIN_STRIDE>,
     len: usize,
+    position: u32,
+    annex: &'a Option<Annex>,
+}
+
+impl Annex {
+    #[inline(always)]
+    fn address_of(&self, position: u32) -> u64 {
+        self.address + self.entries.offset_of(position) as u64
+    }
+
+    /// The GRH that the card wrote for the receive at `position`.
+    pub fn grh(&self, position: u32) -> Grh {
+        let entry = self.entries.entry(position);
+        let dwords: [u32; 10] = std::array::from_fn(|n| entry.load32(4 * n));
+        zerocopy::transmute!(dwords)
+    }
 }
 
 impl<'a> Wqe<'a> {
-    /// Starts at `offset`, as the link before it belongs to the ring.
+    /// Starts at `offset`, as what comes before belongs to the ring.
     #[inline(always)]
-    pub(super) fn new(entry: Entry<'a, MIN_STRIDE>, offset: usize) -> Self {
-        Self { entry, len: offset }
+    pub(super) fn new(
+        entries: &'a WqeEntries,
+        position: u32,
+        offset: usize,
+        annex: &'a Option<Annex>,
+    ) -> Self {
+        Self { entry: entries.entry(position), len: offset, position, annex }
     }
 
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.len
+    }
+
+    /// Appends a datagram's destination.
+    #[inline(always)]
+    pub fn push_destination(&mut self, address: &AddressVector, remote_qp: u32, qkey: u32) {
+        let (remote_qp, qkey) = (Number::pack(remote_qp), qkey.into());
+        let Some(annex) = self.annex else {
+            return self.push(DatagramSegment {
+                address: *address,
+                remote_qp,
+                qkey,
+                reserved: 0.into(),
+            });
+        };
+        Wqe::new(&annex.entries, self.position, 0, &None).push(*address);
+        self.push(TavorDatagramSegment {
+            address_key: annex.key.into(),
+            address: annex.address_of(self.position).into(),
+            remote_qp,
+            qkey,
+            ..Default::default()
+        });
+    }
+
+    /// Appends the segment that takes a datagram's GRH, if this is a UD queue.
+    pub(super) fn push_grh_segment(&mut self) {
+        if let Some(annex) = self.annex {
+            let address = annex.address_of(self.position);
+            self.push(DataSegment::new(address, size_of::<Grh>() as u32, annex.key));
+        }
     }
 
     /// Appends a layout whose size is a multiple of eight.

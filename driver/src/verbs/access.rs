@@ -15,26 +15,40 @@ pub struct Write;
 #[derive(Clone, Copy, Debug)]
 pub struct ReadWrite;
 
+/// Peers may read and write the memory, and use atomics on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic;
+
+/// Peers reach the memory only through the [windows](crate::MemoryWindow) that are bound to it.
+#[derive(Clone, Copy, Debug)]
+pub struct Windows;
+
 mod sealed {
     pub trait Rights {
         const READ: bool;
         const WRITE: bool;
+        const ATOMIC: bool;
+        const BINDABLE: bool;
     }
 }
 
 macro_rules! access {
-    ($($name:ident: $read:literal, $write:literal;)*) => {$(
+    ($($name:ident: $read:literal, $write:literal, $atomic:literal, $bindable:literal;)*) => {$(
         impl Access for $name {}
 
         impl sealed::Rights for $name {
             const READ: bool = $read;
             const WRITE: bool = $write;
+            const ATOMIC: bool = $atomic;
+            const BINDABLE: bool = $bindable;
         }
     )*};
 }
 
 access! {
-    Read: true, false;
-    Write: false, true;
-    ReadWrite: true, true;
+    Read: true, false, false, false;
+    Write: false, true, false, false;
+    ReadWrite: true, true, false, false;
+    Atomic: true, true, true, false;
+    Windows: false, false, false, true;
 }

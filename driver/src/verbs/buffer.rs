@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mthca_abi::card::wqe::DataSegment;
+use mthca_abi::wire::header::Grh;
 
 use super::domain::{ProtectionDomain, Registration};
 use crate::error::{Error, PoolEmpty, Refused, Result, within};
@@ -40,6 +41,8 @@ pub struct BufferPool {
     buffer_capacity: usize,
 }
 
+/// What the data path reads comes first, to share a cache line.
+#[repr(C)]
 struct Descriptor {
     /// Covers the whole capacity.
     segment: DataSegment,
@@ -50,6 +53,8 @@ struct Descriptor {
     start: NonNull<u8>,
     /// Taken only by `into_vec`.
     registration: Option<Arc<Registration>>,
+    /// That of the last datagram to arrive in it with one.
+    grh: Grh,
 }
 
 // SAFETY: a descriptor owns its bytes as a `Box<[u8]>` would.
@@ -118,6 +123,7 @@ impl Descriptor {
             // SAFETY: the caller keeps the offset inside the memory.
             start: unsafe { registration.memory.as_ptr().add(offset) },
             registration: Some(registration),
+            grh: Grh::default(),
         }
     }
 }
@@ -181,6 +187,15 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn domain(&self) -> usize {
         self.0.domain
+    }
+
+    pub(super) fn grh(&self) -> &Grh {
+        &self.0.grh
+    }
+
+    #[inline(always)]
+    pub(super) fn set_grh(&mut self, grh: Grh) {
+        self.0.grh = grh;
     }
 
     /// Covers its length, or with `whole` its capacity.

@@ -37,9 +37,14 @@ impl BufferList {
     /// Sets the lengths as for a message of `len` bytes, which fills each buffer in turn.
     #[inline(always)]
     pub(super) fn spread(&mut self, mut len: u32) {
+        self.for_each_mut(|buffer| len = buffer.take_len(len));
+    }
+
+    #[inline(always)]
+    pub(super) fn for_each_mut(&mut self, mut change: impl FnMut(&mut Buffer)) {
         let mut place = &mut self.0;
         while let Some(buffer) = place {
-            len = buffer.take_len(len);
+            change(buffer);
             place = buffer.next_mut();
         }
     }

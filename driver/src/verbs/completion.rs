@@ -1,14 +1,16 @@
 //! The end of a request.
 
-use mthca_abi::card::cq::{Cqe, Source};
-use mthca_abi::wire::header::BthOpcode;
+use mthca_abi::card::cq::Source;
+use mthca_abi::wire::header::{BthOpcode, Grh};
+use zerocopy::transmute;
 
-use super::{Buffer, BufferList};
+use super::{Buffer, BufferList, MemoryWindow, Sender};
 use crate::error::WorkError;
 use crate::ring::completion::{Held, Outcome, Polled};
+use crate::ring::cqes::Arrival;
 
 /// A request that has ended, with its buffers. Every posted request gives exactly one, and those
-/// of one queue come in the order of posting.
+/// of one queue pair's send or receive queue come in the order of posting.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Completion {
@@ -26,7 +28,11 @@ pub struct Completion {
     pub immediate: Option<u32>,
     /// The number of its queue pair.
     pub queue_pair: u32,
-    pub(crate) source: Source,
+    /// Of a receive: a raw [`Source`].
+    source: u32,
+    /// Of a datagram: the sender's queue pair.
+    remote_qp: Option<u32>,
+    window: Option<MemoryWindow>,
 }
 
 /// What a completed request was.
@@ -39,6 +45,12 @@ pub enum CompletionKind {
     Write,
     /// An RDMA read.
     Read,
+    /// An atomic compare-and-swap.
+    CompareSwap,
+    /// An atomic fetch-and-add.
+    FetchAdd,
+    /// A window's bind or unbind.
+    Bind,
     /// A receive.
     Receive,
     /// A receive that a peer's write with immediate data used up. The bytes went to the region that
@@ -47,19 +59,49 @@ pub enum CompletionKind {
 }
 
 /// What a slot keeps while the card has the request.
-pub(super) struct Posted {
-    pub tag: u64,
-    pub buffers: BufferList,
+pub struct Posted {
+    pub(super) tag: u64,
+    pub(super) buffers: BufferList,
+    pub(super) window: Option<MemoryWindow>,
     /// Of a receive, the most that fits.
-    pub len: u32,
-    pub kind: CompletionKind,
-    pub signaled: bool,
+    pub(super) len: u32,
+    pub(super) kind: CompletionKind,
+    pub(super) signaled: bool,
+    pub(super) starts_batch: bool,
+    /// Whether it is a receive whose count of bytes includes room for a GRH.
+    pub(super) datagram: bool,
+}
+
+impl Posted {
+    /// A signalled request with a doorbell of its own.
+    #[inline(always)]
+    pub(super) fn new(kind: CompletionKind, tag: u64, buffers: BufferList, len: u32) -> Self {
+        Self {
+            tag,
+            buffers,
+            window: None,
+            len,
+            kind,
+            signaled: true,
+            starts_batch: true,
+            datagram: false,
+        }
+    }
 }
 
 impl Held for Posted {
     #[inline(always)]
     fn is_signaled(&self) -> bool {
         self.signaled
+    }
+
+    fn starts_batch(&self) -> bool {
+        self.starts_batch
+    }
+
+    #[inline(always)]
+    fn keep_grh(&mut self, grh: Grh) {
+        self.buffers.for_each_mut(|buffer| buffer.set_grh(grh));
     }
 }
 
@@ -70,33 +112,70 @@ impl Completion {
         self.buffers.next()
     }
 
+    /// The window of a bind or unbind, whether or not that succeeded.
+    pub fn into_window(self) -> Option<MemoryWindow> {
+        let mut window = self.window?;
+        self.result.is_ok().then(|| window.settle());
+        Some(window)
+    }
+
+    /// Where a received datagram came from. Its [global route header](Sender::global) is kept with
+    /// the buffers, so ask before taking the last of them out.
+    pub fn sender(&self) -> Option<Sender> {
+        Some(Sender::new(
+            self.source(),
+            self.remote_qp?,
+            self.buffers.iter().next().map(Buffer::grh),
+        ))
+    }
+
+    /// What the peer's memory held before a successful atomic operation. It is also in the buffer.
+    pub fn previous_value(&self) -> Option<u64> {
+        let atomic = matches!(self.kind, CompletionKind::CompareSwap | CompletionKind::FetchAdd);
+        let buffer = self.buffers.iter().next().filter(|_| atomic && self.result.is_ok())?;
+        buffer.first_chunk().copied().map(u64::from_ne_bytes)
+    }
+
     #[inline(always)]
     pub(super) fn new(Polled { held, qp, outcome }: Polled<Posted>) -> Self {
-        let Posted { tag, buffers, len, kind, .. } = held;
-        let (result, immediate, source) = (Ok(()), None, Source::new());
-        let done = Self { tag, buffers, result, kind, len, immediate, queue_pair: qp, source };
+        let Posted { tag, buffers, window, len, kind, datagram, .. } = held;
+        let (result, immediate, source, remote_qp) = (Ok(()), None, 0, None);
+        let done = Self {
+            tag,
+            buffers,
+            result,
+            kind,
+            len,
+            immediate,
+            queue_pair: qp,
+            source,
+            remote_qp,
+            window,
+        };
         match outcome {
             Outcome::Sent => done,
-            Outcome::Received(cqe) => done.received(&cqe),
+            Outcome::Received(arrival) => done.received(arrival, datagram),
             Outcome::Failed(syndrome) => done.failed(WorkError::from_syndrome(syndrome)),
             Outcome::Cancelled => done.failed(WorkError::Cancelled),
         }
     }
 
     #[inline(always)]
-    fn received(mut self, cqe: &Cqe) -> Self {
-        let (operation, len) = (BthOpcode(cqe.opcode).operation(), cqe.byte_count.get());
+    fn received(mut self, arrival: Arrival, datagram: bool) -> Self {
+        let operation = BthOpcode(arrival.opcode).operation();
+        // A count too small for the GRH becomes one too large for any buffer.
+        let len = arrival.len.wrapping_sub(if datagram { size_of::<Grh>() as u32 } else { 0 });
         if operation.is_send() && len <= self.len {
             self.buffers.spread(len);
-        } else if operation.is_write() && operation.has_immediate() {
+        } else if operation.is_write() && operation.has_immediate() && !datagram {
             self.buffers.spread(0);
             self.kind = CompletionKind::WriteReceived;
         } else {
             return self.failed(WorkError::BadCompletion);
         }
         self.len = len;
-        self.immediate = operation.has_immediate().then_some(cqe.immediate.get());
-        self.source = cqe.source;
+        self.immediate = operation.has_immediate().then_some(arrival.immediate);
+        (self.source, self.remote_qp) = (arrival.source, datagram.then_some(arrival.remote_qp));
         self
     }
 
@@ -109,5 +188,9 @@ impl Completion {
         self.result = Err(error);
         self.len = 0;
         self
+    }
+
+    pub(super) fn source(&self) -> Source {
+        transmute!(self.source)
     }
 }

@@ -1,9 +1,8 @@
 //! Completion queues.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use mthca_abi::card::doorbell::ArmCommand;
@@ -11,9 +10,11 @@ use mthca_abi::card::doorbell::ArmCommand;
 use super::completion::Posted;
 use super::{Completion, Context};
 use crate::error::{Error, PollError, Result, within};
-use crate::hca::HardwareCq;
-use crate::platform::Deadline;
+use crate::hca::{HardwareCq, Hca};
+use crate::platform::sync::lock;
+use crate::platform::{Deadline, Signal};
 use crate::ring::completion::CompletionRing;
+use crate::ring::cqes::{Cqes, TAVOR_LAG};
 use crate::ring::inbox::Inbox;
 
 /// Where requests end. Any number of queue pairs can share one, and the thread that polls it need
@@ -27,33 +28,94 @@ pub struct CompletionQueue {
 pub(super) struct SharedCq {
     pub inbox: Arc<Inbox<Posted>>,
     pub hardware: HardwareCq,
-    capacity: u32,
-    reserved: Arc<AtomicU64>,
+    room: Arc<Mutex<Room>>,
     pub context: Arc<Context>,
+}
+
+/// Becomes readable when a completion queue has something to poll. See
+/// [`CompletionQueue::poll_or_arm`].
+pub struct Notifier(Arc<Signal>);
+
+/// Which completions end a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wake {
+    /// Every one.
+    Any,
+    /// Failures, and the receives of [solicited](crate::Request::solicited) messages.
+    Solicited,
+}
+
+struct Room {
+    capacity: u32,
+    reserved: u64,
 }
 
 /// Room that is promised to one work queue.
 pub(super) struct Reservation {
     entries: u32,
-    reserved: Arc<AtomicU64>,
+    room: Arc<Mutex<Room>>,
+}
+
+/// A ring's entries, of which one always stays empty and `lag` may be read without Tavor knowing.
+struct Size {
+    entries: u32,
+    lag: u32,
+    capacity: u32,
+}
+
+impl Size {
+    fn holding(hca: &Hca, capacity: u32) -> Result<Self> {
+        let limit = hca.limits.completion_depth;
+        let wanted = within("a completion queue size", capacity, limit)?.max(1);
+        let lag = if hca.model.is_tavor() { TAVOR_LAG.min(limit - wanted) } else { 0 };
+        let entries = (wanted + lag + 1).next_power_of_two();
+        Ok(Self { entries, lag, capacity: entries - 1 - lag })
+    }
 }
 
 impl CompletionQueue {
     pub(crate) fn new(context: &Arc<Context>, capacity: u32) -> Result<Self> {
-        let hca = &context.hca;
-        within("a completion queue size", capacity, hca.limits.completion_depth)?;
-        let entries = (capacity.max(1) + 1).next_power_of_two();
-        let (hardware, ring) = HardwareCq::create(hca, entries)?;
+        let Size { entries, lag, capacity } = Size::holding(&context.hca, capacity)?;
+        let (hardware, ring) = HardwareCq::create(&context.hca, entries)?;
         let inbox = Arc::new(Inbox::new(Arc::clone(&hardware.watch.alerts)));
-        let ring = CompletionRing::new(ring, hardware.consumer_record(), Arc::clone(&inbox));
-        let (reserved, context) = (Arc::default(), Arc::clone(context));
-        let shared = SharedCq { inbox, hardware, capacity: entries - 1, reserved, context };
+        let ring = CompletionRing::new(Cqes::new(ring, hardware.bell(), lag), Arc::clone(&inbox));
+        let room = Arc::new(Mutex::new(Room { capacity, reserved: 0 }));
+        let shared = SharedCq { inbox, hardware, room, context: Arc::clone(context) };
         Ok(Self { ring, shared: Arc::new(shared) })
     }
 
     /// The completions that it holds, which may be more than was asked for.
     pub fn capacity(&self) -> u32 {
-        self.shared.capacity
+        lock(&self.shared.room).capacity
+    }
+
+    /// Makes it hold at least `capacity` completions. Its queue pairs keep running, and the
+    /// completions that wait stay in order.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(_pd, _port, cq);
+    /// cq.resize(5000)?;
+    /// assert!(cq.capacity() >= 5000);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] beyond [`Limits::completion_depth`](crate::Limits::completion_depth),
+    /// and [`Error::Promised`] if it would shrink below what its queue pairs have reserved.
+    pub fn resize(&mut self, capacity: u32) -> Result<()> {
+        let Size { entries, lag, capacity } = Size::holding(&self.shared.context.hca, capacity)?;
+        let mut room = lock(&self.shared.room);
+        if capacity < room.capacity && u64::from(capacity) < room.reserved {
+            return Err(Error::Promised { capacity, reserved: room.reserved });
+        }
+        self.ring.synchronize();
+        if capacity != room.capacity {
+            self.shared.hardware.resize(entries, |ring| self.ring.move_to(ring, lag))?;
+            room.capacity = capacity;
+        }
+        Ok(())
     }
 
     /// The card's number for it.
@@ -97,7 +159,7 @@ impl CompletionQueue {
     /// # Errors
     /// As for [`poll`](Self::poll), or [`Error::System`] if there is no descriptor to sleep on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        self.sleep(ArmCommand::Any, timeout)
+        self.sleep(Wake::Any, timeout)
     }
 
     /// Like [`wait`](Self::wait), but once asleep only a failure or the receive of a
@@ -106,61 +168,98 @@ impl CompletionQueue {
     /// # Errors
     /// As for [`wait`](Self::wait).
     pub fn wait_solicited(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        self.sleep(ArmCommand::Solicited, timeout)
+        self.sleep(Wake::Solicited, timeout)
     }
 
-    fn sleep(&mut self, until: ArmCommand, timeout: Duration) -> Result<Option<Completion>> {
+    /// A descriptor for an event loop to watch, together with [`poll_or_arm`](Self::poll_or_arm).
+    ///
+    /// # Errors
+    /// [`Error::System`] if the process can have no more.
+    pub fn notifier(&self) -> Result<Notifier> {
+        self.shared.hardware.watch.signal().map(Notifier)
+    }
+
+    /// The next completion. If it returns `None`, the [`notifier`](Self::notifier) will become
+    /// readable at the next one that is to `wake` it, or earlier.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(_pd, _port, cq);
+    /// let notifier = cq.notifier()?;
+    /// // Give `notifier` to epoll. Now, and whenever it is readable:
+    /// while let Some(done) = cq.poll_or_arm(mthca::Wake::Any)? {
+    ///     println!("request {} has ended", done.tag);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub fn poll_or_arm(&mut self, wake: Wake) -> Result<Option<Completion>> {
         if let Some(completion) = self.poll()? {
             return Ok(Some(completion));
         }
-        let shared = Arc::clone(&self.shared);
-        let platform = shared.context.hca.platform();
-        let deadline = Deadline::after(platform, timeout);
-        let signal = shared.hardware.watch.signal()?;
+        // Whatever comes after the clearing is either found by the poll or raises the signal.
+        self.notifier()?.0.clear();
+        self.arm(wake);
+        Ok(self.poll()?)
+    }
+
+    fn sleep(&mut self, wake: Wake, timeout: Duration) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
+        let (context, Notifier(signal)) = (Arc::clone(&self.shared.context), self.notifier()?);
+        let deadline = Deadline::after(context.hca.platform(), timeout);
         loop {
-            // Whatever comes after the clearing is either found by the poll or raises the signal.
-            signal.clear();
-            self.arm(until);
-            match (self.poll()?, deadline.remaining()) {
-                (None, Some(left)) => platform.wait(&[&signal], left),
+            match (self.poll_or_arm(wake)?, deadline.remaining()) {
+                (None, Some(left)) => context.hca.platform().wait(&[&signal], left),
                 (completion, _) => return Ok(completion),
             }
         }
     }
 
     /// Asks for an interrupt at the next completion.
-    pub(crate) fn arm(&self, until: ArmCommand) {
-        self.shared.hardware.arm(self.ring.position(), until);
+    pub(crate) fn arm(&mut self, wake: Wake) {
+        let command = match wake {
+            Wake::Any => ArmCommand::Any,
+            Wake::Solicited => ArmCommand::Solicited,
+        };
+        self.shared.hardware.arm(self.ring.synchronize(), command);
     }
 }
 
 impl SharedCq {
-    pub fn reserve(&self, entries: u32, overcommit: bool) -> Result<Reservation> {
-        let free = |reserved: u64| u64::from(self.capacity).saturating_sub(reserved) as u32;
-        let grant = |reserved: u64| {
-            (overcommit || entries <= free(reserved)).then_some(reserved + u64::from(entries))
-        };
-        match self.reserved.fetch_update(AcqRel, Acquire, grant) {
-            Ok(_) => Ok(Reservation { entries, reserved: Arc::clone(&self.reserved) }),
-            Err(reserved) => Err(Error::CompletionQueueFull {
+    pub fn reserve(&self, entries: u32, overcommit: bool) -> Result<Arc<Reservation>> {
+        let mut room = lock(&self.room);
+        let free = u64::from(room.capacity).saturating_sub(room.reserved) as u32;
+        if entries > free && !overcommit {
+            return Err(Error::CompletionQueueFull {
                 needed: entries,
-                free: free(reserved),
-                capacity: self.capacity,
-            }),
+                free,
+                capacity: room.capacity,
+            });
         }
-    }
-}
-
-impl Reservation {
-    /// Moves the room to a new reservation.
-    pub fn transfer(&mut self) -> Self {
-        Self { entries: std::mem::take(&mut self.entries), reserved: Arc::clone(&self.reserved) }
+        room.reserved += u64::from(entries);
+        Ok(Arc::new(Reservation { entries, room: Arc::clone(&self.room) }))
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.reserved.fetch_sub(self.entries.into(), Release);
+        lock(&self.room).reserved -= u64::from(self.entries);
+    }
+}
+
+impl AsFd for Notifier {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl fmt::Debug for Notifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Notifier").field(&self.as_fd()).finish()
     }
 }
 

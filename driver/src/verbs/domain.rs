@@ -44,6 +44,10 @@ impl ProtectionDomain {
     pub(super) fn hca(&self) -> &Arc<Hca> {
         &self.0.context.hca
     }
+
+    pub(super) fn check_device(&self, what: &'static str, other: &Context) -> Result<()> {
+        if Arc::ptr_eq(&other.hca, self.hca()) { Ok(()) } else { Err(Error::WrongDevice(what)) }
+    }
 }
 
 impl Registration {

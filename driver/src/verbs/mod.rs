@@ -1,33 +1,49 @@
 //! The safe API: memory, queues and requests.
 
 pub mod access;
+mod address;
 mod buffer;
 mod buffer_list;
 mod completion;
 mod cq;
 mod domain;
+mod events;
+pub mod op;
+mod path;
 mod payload;
 mod port;
 mod qp;
+mod receiving;
 mod region;
 mod request;
+mod srq;
+mod transport;
+mod window;
 
 use std::sync::Arc;
 
+pub use self::address::{AddressHandle, GlobalHeader, Recipient, Sender};
 pub use self::buffer::{Buffer, BufferPool};
 pub use self::buffer_list::BufferList;
 pub use self::completion::{Completion, CompletionKind};
-pub use self::cq::CompletionQueue;
+pub use self::cq::{CompletionQueue, Notifier, Wake};
 pub use self::domain::ProtectionDomain;
+pub use self::events::EventStream;
+pub use self::op::Operation;
+pub use self::path::{GlobalRoute, Path, StaticRate};
 pub use self::payload::{Destination, Inline, Payload, RawSegment, RawSegments};
-pub use self::port::{Mtu, Port, PortInfo, PortState};
+pub use self::port::{Mtu, Port, PortCounters, PortInfo, PortState};
 pub(crate) use self::qp::{Arrival, SubnetQp};
 pub use self::qp::{
-    Capacity, ConnectOptions, Endpoint, GlobalRoute, QueuePair, QueuePairBuilder, QueuePairState,
-    Rc, ReceiveBatch, ReceiveQueue, SendBatch, SendQueue, StaticRate,
+    Capacity, ConnectOptions, Endpoint, MigrationState, QueuePair, QueuePairBuilder, QueuePairInfo,
+    QueuePairState, ReceiveQueue, SendBatch, SendQueue,
 };
+pub use self::receiving::{ReceiveBatch, Receiver};
 pub use self::region::{MemoryRegion, RemoteAddress};
-pub use self::request::{Operation, Request, op};
+pub use self::request::Request;
+pub use self::srq::SharedReceiveQueue;
+pub use self::transport::{Connected, Rc, Transport, Uc, Ud};
+pub use self::window::MemoryWindow;
 use crate::hca::Hca;
 
 /// What every handle shares. The card closes when the last handle has gone.

@@ -4,7 +4,7 @@ use mthca_abi::card::wqe::DataSegment;
 
 use self::sealed::Segments;
 use super::buffer::MAX_LEN;
-use super::{Buffer, BufferList};
+use super::{Buffer, BufferList, ProtectionDomain};
 use crate::error::PostError;
 use crate::hca::Limits;
 use crate::ring::wqe::Wqe;
@@ -36,12 +36,15 @@ pub struct RawSegment {
 #[derive(Debug)]
 pub struct RawSegments<'a>(&'a [RawSegment]);
 
-/// What a queue allows a payload.
+/// What a queue allows a request.
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub(super) domain: usize,
     pub(super) segments: u32,
     pub(super) inline_len: u32,
+    pub(super) depth: u32,
+    /// Whether it can read, and so also do atomics.
+    pub(super) reads: bool,
 }
 
 pub(super) mod sealed {
@@ -71,10 +74,19 @@ impl<'a> RawSegments<'a> {
 }
 
 impl Bounds {
+    pub(super) fn new(domain: &ProtectionDomain, depth: u32, segments: u32) -> Self {
+        Self { domain: domain.identity(), segments, inline_len: 0, depth, reads: false }
+    }
+
     #[inline(always)]
-    fn check_domain(&self, buffer: &Buffer) -> Result<(), PostError> {
+    pub(super) fn full(&self) -> PostError {
+        PostError::QueueFull { depth: self.depth }
+    }
+
+    #[inline(always)]
+    pub(super) fn check_domain(&self, domain: usize) -> Result<(), PostError> {
         // Under another device the same key would name other memory.
-        if buffer.domain() == self.domain { Ok(()) } else { Err(PostError::WrongDomain) }
+        if domain == self.domain { Ok(()) } else { Err(PostError::WrongDomain) }
     }
 
     #[inline(always)]
@@ -108,7 +120,7 @@ impl Destination for Buffer {}
 impl Segments for Buffer {
     #[inline(always)]
     fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError> {
-        bounds.check_domain(self).map(|()| self.segment(whole).length.get())
+        bounds.check_domain(self.domain()).map(|()| self.segment(whole).length.get())
     }
 
     #[inline(always)]
@@ -124,7 +136,7 @@ impl Destination for BufferList {}
 impl Segments for BufferList {
     #[inline]
     fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError> {
-        self.iter().try_for_each(|buffer| bounds.check_domain(buffer))?;
+        self.iter().try_for_each(|buffer| bounds.check_domain(buffer.domain()))?;
         bounds.check_list(self.iter().map(|buffer| buffer.segment(whole).length.get()))
     }
 

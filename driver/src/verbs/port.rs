@@ -46,6 +46,28 @@ pub struct PortInfo {
     pub rate_mbps: u32,
 }
 
+/// What a port has counted. Each counter stops at its maximum, until a performance manager clears it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "they are those of InfiniBand's PortCounters")]
+pub struct PortCounters {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub sent_packets: u32,
+    pub received_packets: u32,
+    pub symbol_errors: u16,
+    pub link_recoveries: u8,
+    pub link_downs: u8,
+    pub receive_errors: u16,
+    pub remote_physical_errors: u16,
+    pub send_discards: u16,
+    pub send_constraint_errors: u8,
+    pub receive_constraint_errors: u8,
+    pub link_integrity_errors: u8,
+    pub buffer_overruns: u8,
+    pub management_drops: u16,
+}
+
 /// How far a port's link has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -109,12 +131,70 @@ impl Port {
             lmc: info.link.lmc(),
             sm_lid: info.sm_lid.get(),
             guid,
-            gid: (u128::from(info.gid_prefix.get()) << 64 | u128::from(guid)).into(),
+            gid: gid(info.gid_prefix.get(), guid),
             mtu: Mtu::from_code(info.lanes.neighbor_mtu()),
             max_mtu: Mtu::from_code(info.operation.mtu_cap()),
             lanes,
             rate_mbps: 2500 * u32::from(lanes) * u32::from(info.link.speed_active()),
         })
+    }
+
+    /// Its GID table, with `None` for the entries that no subnet manager has set.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(_pd, port, _cq);
+    /// assert_eq!(port.gids()?[0], Some(port.info()?.gid));
+    /// assert_eq!(port.pkeys()?[0], 0xffff);
+    /// assert_eq!(port.counters()?.symbol_errors, 0);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If firmware fails to answer, as for the next two.
+    pub fn gids(&self) -> Result<Vec<Option<Ipv6Addr>>> {
+        let prefix = self.context.hca.port_info(self.number)?.gid_prefix.get();
+        let guids = self.table(mad::Attribute::GuidInfo, self.context.hca.limits.gids)?;
+        let gid = |guid: [u8; 8]| (guid != [0; 8]).then(|| gid(prefix, u64::from_be_bytes(guid)));
+        Ok(guids.into_iter().map(gid).collect())
+    }
+
+    /// Its P_Key table. An entry whose low 15 bits are 0 is unused.
+    pub fn pkeys(&self) -> Result<Vec<u16>> {
+        let pkeys = self.table(mad::Attribute::PkeyTable, self.context.hca.limits.pkeys)?;
+        Ok(pkeys.into_iter().map(u16::from_be_bytes).collect())
+    }
+
+    /// Its traffic and errors so far.
+    pub fn counters(&self) -> Result<PortCounters> {
+        let card = self.context.hca.port_counters(self.number)?;
+        Ok(PortCounters {
+            sent_bytes: 4 * u64::from(card.sent_dwords.get()),
+            received_bytes: 4 * u64::from(card.received_dwords.get()),
+            sent_packets: card.sent_packets.get(),
+            received_packets: card.received_packets.get(),
+            symbol_errors: card.symbol_errors.get(),
+            link_recoveries: card.link_recoveries,
+            link_downs: card.link_downs,
+            receive_errors: card.receive_errors.get(),
+            remote_physical_errors: card.remote_physical_errors.get(),
+            send_discards: card.send_discards.get(),
+            send_constraint_errors: card.send_constraint_errors,
+            receive_constraint_errors: card.receive_constraint_errors,
+            link_integrity_errors: card.integrity_and_overruns >> 4,
+            buffer_overruns: card.integrity_and_overruns & 0xf,
+            management_drops: card.management_drops.get(),
+        })
+    }
+
+    fn table<const N: usize>(&self, attribute: mad::Attribute, len: u16) -> Result<Vec<[u8; N]>> {
+        let (mut entries, len) = (Vec::new(), usize::from(len));
+        for block in 0..(len * N).div_ceil(64) {
+            let bytes = self.context.hca.attribute(self.number, attribute, block as u32)?;
+            entries.extend(bytes.as_chunks().0);
+        }
+        entries.truncate(len);
+        Ok(entries)
     }
 
     /// Waits until a subnet manager has made the port active.
@@ -137,6 +217,10 @@ impl Port {
     }
 }
 
+fn gid(prefix: u64, guid: u64) -> Ipv6Addr {
+    (u128::from(prefix) << 64 | u128::from(guid)).into()
+}
+
 impl Mtu {
     /// Its size in bytes.
     pub fn bytes(self) -> u32 {
@@ -148,7 +232,7 @@ impl Mtu {
         (1..=4).map(Self::from_code).find(|mtu| mtu.bytes() == bytes)
     }
 
-    fn from_code(code: u8) -> Self {
+    pub(super) fn from_code(code: u8) -> Self {
         match code {
             ..=1 => Self::Bytes256,
             2 => Self::Bytes512,

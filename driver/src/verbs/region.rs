@@ -3,6 +3,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::access::{self, Access};
 use super::domain::{ProtectionDomain, Registration};
@@ -12,9 +14,10 @@ use crate::hca::KeyAccess;
 /// Memory that the peers of its domain's queue pairs can reach by RDMA, as `A` allows.
 ///
 /// A peer may write at any moment, so such a region gives only copies, never a slice. Dropping it
-/// cuts the peers off.
+/// cuts the peers off, except from the [windows](crate::MemoryWindow) that are bound to it.
 pub struct MemoryRegion<A> {
-    registration: Registration,
+    /// Shared only with the windows that are bound to it.
+    pub(super) registration: Arc<Registration>,
     access: PhantomData<A>,
 }
 
@@ -53,12 +56,18 @@ impl ProtectionDomain {
 }
 
 fn rights<A: Access>() -> KeyAccess {
-    KeyAccess { local_write: A::WRITE, remote_read: A::READ, remote_write: A::WRITE }
+    KeyAccess {
+        local_write: A::WRITE || A::BINDABLE,
+        remote_read: A::READ,
+        remote_write: A::WRITE,
+        atomic: A::ATOMIC,
+        bindable: A::BINDABLE,
+    }
 }
 
 impl<A> MemoryRegion<A> {
     fn new(registration: Registration) -> Self {
-        Self { registration, access: PhantomData }
+        Self { registration: Arc::new(registration), access: PhantomData }
     }
 
     /// Its size in bytes.
@@ -92,9 +101,34 @@ impl<A> MemoryRegion<A> {
         self.registration.memory.write(offset, data)
     }
 
-    /// Cuts the peers off and gives the bytes: the very vector that was registered, or else a copy.
+    /// The value at `offset`, as a peer's atomic operation sees it: in one piece.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`], or [`Error::Invalid`] unless its address is a multiple of 8.
+    pub fn load_u64(&self, offset: usize) -> Result<u64> {
+        Ok(self.registration.memory.word(offset)?.load(Acquire))
+    }
+
+    /// Stores a value in one piece. A peer's atomic operation that is under way may overwrite it,
+    /// as the card's atomics exclude only each other.
+    ///
+    /// # Errors
+    /// As for [`load_u64`](Self::load_u64).
+    pub fn store_u64(&mut self, offset: usize, value: u64) -> Result<()> {
+        self.registration.memory.word(offset).map(|word| word.store(value, Release))
+    }
+
+    /// Drops the region and gives its bytes: the very vector that was registered, or a copy if
+    /// there was none or a window still has it.
     pub fn into_vec(self) -> Vec<u8> {
-        self.registration.into_vec()
+        Arc::try_unwrap(self.registration).map_or_else(
+            |shared| {
+                let mut copy = vec![0; shared.memory.len()];
+                shared.memory.read(0, &mut copy).expect("the copy is as long as the memory");
+                copy
+            },
+            Registration::into_vec,
+        )
     }
 }
 

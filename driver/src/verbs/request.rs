@@ -1,10 +1,7 @@
 //! Requests for a send queue.
 
-use mthca_abi::card::wqe::{RemoteSegment, WqeOpcode};
-
-use self::sealed::Encode;
-use super::{CompletionKind, Destination, Payload, Rc, RemoteAddress};
-use crate::ring::wqe::Wqe;
+use super::op::{self, Notifying};
+use super::{Buffer, Destination, Payload, Recipient, RemoteAddress};
 
 /// An operation `O` on the local memory `P`, for [`SendQueue::post`](crate::SendQueue::post).
 ///
@@ -19,44 +16,6 @@ pub struct Request<O, P> {
     pub(super) signaled: bool,
     pub(super) solicited: bool,
     pub(super) fence: bool,
-}
-
-/// An operation that the transport `T` has.
-pub trait Operation<T>: Encode {}
-
-/// The operations of a [`Request`].
-pub mod op {
-    use crate::RemoteAddress;
-
-    /// See [`Request::send`](crate::Request::send).
-    #[derive(Debug)]
-    pub struct Send(pub(super) ());
-
-    /// See [`Request::write`](crate::Request::write).
-    #[derive(Debug)]
-    pub struct Write(pub(super) RemoteAddress);
-
-    /// See [`Request::read`](crate::Request::read).
-    #[derive(Debug)]
-    pub struct Read(pub(super) RemoteAddress);
-
-    /// An operation that can complete one of the peer's receives.
-    pub trait Notifying: super::Encode {}
-
-    impl Notifying for Send {}
-    impl Notifying for Write {}
-}
-
-pub(super) mod sealed {
-    use super::{CompletionKind, Wqe, WqeOpcode};
-
-    pub trait Encode {
-        const KIND: CompletionKind;
-
-        fn opcode(has_immediate: bool) -> WqeOpcode;
-        /// Writes the segments between the control segment and the data.
-        fn write(&self, wqe: &mut Wqe<'_>);
-    }
 }
 
 impl<P: Payload> Request<op::Send, P> {
@@ -83,6 +42,50 @@ impl<P: Destination> Request<op::Read, P> {
     }
 }
 
+impl<'a, P: Payload> Request<op::SendTo<'a>, P> {
+    /// Sends a datagram. One that is longer than a packet fails with
+    /// [`WorkError::LocalLength`](crate::WorkError::LocalLength).
+    #[inline]
+    pub fn send_to(payload: P, to: Recipient<'a>, tag: u64) -> Self {
+        Self::new(op::SendTo(to), payload, tag)
+    }
+}
+
+impl Request<op::CompareSwap, Buffer> {
+    /// Replaces the peer's 64-bit value with `new` if it is `expected`. `at` must be a multiple of
+    /// 8, and `result` 8 bytes long: it gets the [previous value](crate::Completion::previous_value).
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, tx, _rx, cq);
+    /// let lock = pd.region(8, mthca::access::Atomic)?;
+    /// tx.compare_swap(pd.buffer(8)?, lock.remote(), 0, 1, 1)?;
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().previous_value(), Some(0));
+    /// tx.fetch_add(pd.buffer(8)?, lock.remote(), 41, 2)?;
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().previous_value(), Some(1));
+    /// assert_eq!(lock.load_u64(0)?, 42);
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    pub fn compare_swap(
+        result: Buffer,
+        at: RemoteAddress,
+        expected: u64,
+        new: u64,
+        tag: u64,
+    ) -> Self {
+        Self::new(op::CompareSwap { at, expected, new }, result, tag)
+    }
+}
+
+impl Request<op::FetchAdd, Buffer> {
+    /// Adds to the peer's 64-bit value, which wraps. The rest is as for [`Request::compare_swap`].
+    #[inline]
+    pub fn fetch_add(result: Buffer, at: RemoteAddress, addend: u64, tag: u64) -> Self {
+        Self::new(op::FetchAdd { at, addend }, result, tag)
+    }
+}
+
 impl<O, P> Request<O, P> {
     #[inline]
     fn new(operation: O, payload: P, tag: u64) -> Self {
@@ -105,14 +108,14 @@ impl<O, P> Request<O, P> {
         Self { signaled: false, ..self }
     }
 
-    /// Holds this request back until all earlier reads on its queue have finished.
+    /// Holds this request back until all earlier reads and atomics on its queue have finished.
     #[inline]
     pub fn fence(self) -> Self {
         Self { fence: true, ..self }
     }
 }
 
-impl<O: op::Notifying, P> Request<O, P> {
+impl<O: Notifying, P> Request<O, P> {
     /// Adds a value to the peer's completion. A write then uses up one of the peer's receives too.
     #[inline]
     pub fn immediate(self, value: u32) -> Self {
@@ -124,53 +127,4 @@ impl<O: op::Notifying, P> Request<O, P> {
     pub fn solicited(self) -> Self {
         Self { solicited: true, ..self }
     }
-}
-
-impl Operation<Rc> for op::Send {}
-impl Operation<Rc> for op::Write {}
-impl Operation<Rc> for op::Read {}
-
-impl Encode for op::Send {
-    const KIND: CompletionKind = CompletionKind::Send;
-
-    #[inline(always)]
-    fn opcode(has_immediate: bool) -> WqeOpcode {
-        if has_immediate { WqeOpcode::SendWithImmediate } else { WqeOpcode::Send }
-    }
-
-    #[inline(always)]
-    fn write(&self, _: &mut Wqe<'_>) {}
-}
-
-impl Encode for op::Write {
-    const KIND: CompletionKind = CompletionKind::Write;
-
-    #[inline(always)]
-    fn opcode(has_immediate: bool) -> WqeOpcode {
-        if has_immediate { WqeOpcode::WriteWithImmediate } else { WqeOpcode::Write }
-    }
-
-    #[inline(always)]
-    fn write(&self, wqe: &mut Wqe<'_>) {
-        push_remote(wqe, self.0);
-    }
-}
-
-impl Encode for op::Read {
-    const KIND: CompletionKind = CompletionKind::Read;
-
-    #[inline(always)]
-    fn opcode(_: bool) -> WqeOpcode {
-        WqeOpcode::Read
-    }
-
-    #[inline(always)]
-    fn write(&self, wqe: &mut Wqe<'_>) {
-        push_remote(wqe, self.0);
-    }
-}
-
-#[inline(always)]
-fn push_remote(wqe: &mut Wqe<'_>, RemoteAddress { address, key }: RemoteAddress) {
-    wqe.push(RemoteSegment { address: address.into(), key: key.into(), reserved: 0.into() });
 }

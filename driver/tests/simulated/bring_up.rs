@@ -43,7 +43,8 @@ fn context_memory_grows_on_demand_up_to_the_size_asked_for() {
         let build = || pd.rc_queue_pair(&port(&device), &cq).send_depth(1).receive_depth(1).build();
         for _lap in 0..2 {
             let all: Vec<_> = (0..device.limits().queue_pairs).map(|_| build().unwrap()).collect();
-            assert!(all.len() >= 2500 && card.usage().icm_bytes > at_first.icm_bytes);
+            assert!(all.len() >= 2500);
+            assert_eq!(card.usage().icm_bytes > at_first.icm_bytes, !is_tavor(card.model()));
             assert!(matches!(build(), Err(Error::Exhausted { what: "queue pairs", .. })));
         }
         assert_eq!((card.usage().qps, card.usage().mpts), (at_first.qps, at_first.mpts));
@@ -93,34 +94,13 @@ fn impossible_options_are_refused() {
 #[test]
 fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
     use Opcode as O;
-    let commands = [
-        [
-            O::QUERY_FW,
-            O::ENABLE_LAM,
-            O::MAP_FA,
-            O::RUN_FW,
-            O::QUERY_DEV_LIM,
-            O::SET_ICM_SIZE,
-            O::MAP_ICM_AUX,
-        ],
-        [
-            O::MAP_ICM,
-            O::INIT_HCA,
-            O::QUERY_ADAPTER,
-            O::SW2HW_MPT,
-            O::SW2HW_EQ,
-            O::MAP_EQ,
-            O::CONF_SPECIAL_QP,
-        ],
-        [
-            O::SW2HW_CQ,
-            O::RST2INIT_QP,
-            O::INIT2RTR_QP,
-            O::INIT_IB,
-            O::RTR2RTS_QP,
-            O::MAD_IFC,
-            O::SET_IB,
-        ],
+    let tavor = [O::SYS_EN, O::QUERY_DDR, O::WRITE_MTT];
+    let mem_free =
+        [O::ENABLE_LAM, O::MAP_FA, O::RUN_FW, O::SET_ICM_SIZE, O::MAP_ICM_AUX, O::MAP_ICM];
+    let common = [
+        [O::QUERY_FW, O::QUERY_DEV_LIM, O::INIT_HCA, O::QUERY_ADAPTER, O::SW2HW_MPT],
+        [O::SW2HW_EQ, O::MAP_EQ, O::CONF_SPECIAL_QP, O::SW2HW_CQ, O::RST2INIT_QP],
+        [O::INIT2RTR_QP, O::INIT_IB, O::RTR2RTS_QP, O::MAD_IFC, O::SET_IB],
     ];
     stepped(|fabric| {
         let card = card(fabric, 0);
@@ -131,7 +111,8 @@ fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
             }
             other => panic!("{command:?}: {other:?}"),
         };
-        for &command in commands.as_flattened() {
+        let own = if is_tavor(card.model()) { &tavor[..] } else { &mem_free };
+        for &command in own.iter().chain(common.as_flattened()) {
             card.fail_command(command, Status::InternalError);
             assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError));
             card.stall_command(command);
@@ -185,7 +166,7 @@ fn handles_can_go_in_any_order() {
             a.tx.send(pool.take().unwrap(), 2).unwrap();
             let (region, buffer) = (a.pd.region(8, access::Write).unwrap(), pool.take().unwrap());
             let mut handles: [Box<dyn Any>; 10] = [
-                Box::new(port(&cards.a)),
+                Box::new(a.port),
                 Box::new(cards.a),
                 Box::new((cards.b, b)),
                 Box::new(a.tx),

@@ -12,7 +12,7 @@ const SEND_ONLY: u8 = 0x04;
 #[test]
 fn an_entry_that_matches_no_request_is_an_error_and_takes_no_buffer() {
     let bench = Bench::new(Model::Sinai);
-    let mut queues = bench.queues(0);
+    let mut queues = bench.queues("send");
     (0..2).for_each(|tag| queues.rx.post(bench.pd.buffer(8).unwrap(), tag).unwrap());
     let honest = queues.next_cqe(false, SEND_ONLY, 8);
     for lie in [
@@ -35,7 +35,7 @@ fn an_entry_that_matches_no_request_is_an_error_and_takes_no_buffer() {
 #[test]
 fn an_entry_cannot_end_an_earlier_request_that_was_signaled() {
     let bench = Bench::new(Model::Sinai);
-    let mut queues = bench.queues(0);
+    let mut queues = bench.queues("send");
     (0..2).for_each(|tag| queues.tx.send(bench.pd.buffer(8).unwrap(), tag).unwrap());
     let [_, second] = [(); 2].map(|()| queues.next_cqe(true, 0x0a, 8));
     queues.write(&[second]);
@@ -46,7 +46,7 @@ fn an_entry_cannot_end_an_earlier_request_that_was_signaled() {
 #[test]
 fn an_impossible_length_or_opcode_fails_its_receive() {
     let bench = Bench::new(Model::Sinai);
-    let mut queues = bench.queues(0);
+    let mut queues = bench.queues("send");
     for (opcode, len) in [(SEND_ONLY, 9), (SEND_ONLY, u32::MAX), (0x0a, 1), (0x11, 1)] {
         queues.rx.post(bench.pd.buffer(8).unwrap(), 0).unwrap();
         queues.complete(false, opcode, len, 1);
@@ -59,7 +59,7 @@ fn an_impossible_length_or_opcode_fails_its_receive() {
 #[test]
 fn old_firmwares_address_for_the_last_receive_is_understood() {
     let bench = Bench::new(Model::Sinai);
-    let mut queues = bench.queues(0);
+    let mut queues = bench.queues("send");
     (0..DEPTH).for_each(|tag| queues.rx.post(mthca::BufferList::new(), tag.into()).unwrap());
     for tag in 0..DEPTH {
         let mut flushed = queues.next_cqe(false, OPCODE_RECEIVE_ERROR, 0);

@@ -4,6 +4,7 @@
 mod support;
 
 mod bring_up;
+mod cards;
 mod libmthca_bytes;
 mod lying_card;
 mod subnet;

@@ -3,11 +3,11 @@
 use std::process::Command;
 use std::time::Duration;
 
-use mthca::{ConnectOptions, Mtu, Request, WorkError, access};
+use mthca::{ConnectOptions, Mtu, Path, Request, WorkError, access};
 
 use crate::support::*;
 
-const FIELDS: [&str; 9] = [
+const FIELDS: [&str; 14] = [
     "bth.opcode",
     "bth.destqp",
     "bth.psn",
@@ -17,6 +17,11 @@ const FIELDS: [&str; 9] = [
     "reth.dmalen",
     "aeth.syndrome",
     "immdt",
+    "deth.q_key",
+    "deth.srcqp",
+    "atomiceth.swapdt",
+    "atomiceth.cmpdt",
+    "atomicacketh.origremdt",
 ];
 const PSN: u64 = 1000;
 /// ACK syndromes also hold a credit count, which is the card's to choose.
@@ -111,6 +116,58 @@ fn tshark_reads_the_opcodes_addresses_keys_psns_and_syndromes_that_we_mean() {
             a.fails(5, WorkError::RemoteAccess);
             expected.push(vec![0x0a, to_b, PSN + 9, 0, address + 1000, key, 1]);
             expected.push(vec![0x11, to_a, PSN + 9, 0, 0x62]);
+
+            fabric.flush_capture().unwrap();
+            assert_eq!(decode(&capture), expected);
+        },
+    );
+}
+
+#[test]
+#[ignore = "needs tshark"]
+fn tshark_reads_our_unreliable_messages_datagrams_and_atomics() {
+    let folder = tempfile::tempdir().unwrap();
+    let capture = folder.path().join("others.pcap");
+    simulate(
+        |builder| builder.stepped().pcap(&capture),
+        |fabric| {
+            let cards = Cards::open(fabric);
+            let mut expected: Vec<Packet> = Vec::new();
+
+            let (mut a, mut b) = cards.connect_unreliably();
+            let (to_b, psn) = (u64::from(b.tx.queue_pair()), a.tx.query().unwrap().send_psn);
+            let region = b.pd.region(8, access::Write).unwrap();
+            b.post_receive(8, 0);
+            a.tx.send(a.buffer(b"x"), 1).unwrap();
+            a.tx.write(a.buffer(b"y"), region.remote(), 2).unwrap();
+            [1, 2].into_iter().for_each(|tag| drop(a.succeeds(tag)));
+            let (address, key) = (region.remote().address, region.remote().key.into());
+            expected.push(vec![0x24, to_b, psn.into(), 0]);
+            expected.push(vec![0x2a, to_b, u64::from(psn + 1), 0, address, key, 1]);
+
+            let (mut a, b) = (datagram_end(&cards.a), datagram_end(&cards.b));
+            let (handle, psn) = (a.handle(Path::to(b.lid())), a.tx.query().unwrap().send_psn);
+            let to = handle.recipient(b.tx.queue_pair(), QKEY);
+            a.tx.post(Request::send_to(a.buffer(b"x"), to, 3).immediate(7).solicited()).unwrap();
+            a.succeeds(3);
+            let (from_a, to_b) = (a.tx.queue_pair().into(), b.tx.queue_pair().into());
+            expected.push(vec![0x65, to_b, psn.into(), 1, 7, QKEY.into(), from_a]);
+
+            let (mut a, b) =
+                cards.connect_with(|qp| qp.starting_psn(PSN as u32), &ConnectOptions::new());
+            let (to_a, to_b) = (u64::from(a.tx.queue_pair()), u64::from(b.tx.queue_pair()));
+            let region = b.pd.region(8, access::Atomic).unwrap();
+            let (address, key) = (region.remote().address, region.remote().key.into());
+            a.tx.fetch_add(a.buffer(&[0; 8]), region.remote(), 5, 4).unwrap();
+            a.succeeds(4);
+            a.tx.compare_swap(a.buffer(&[0; 8]), region.remote(), 5, 9, 5).unwrap();
+            a.succeeds(5);
+            expected.extend([
+                vec![0x14, to_b, PSN, 0, address, key, 5, 0],
+                vec![0x12, to_a, PSN, 0, ACK, 0],
+                vec![0x13, to_b, PSN + 1, 0, address, key, 9, 5],
+                vec![0x12, to_a, PSN + 1, 0, ACK, 5],
+            ]);
 
             fabric.flush_capture().unwrap();
             assert_eq!(decode(&capture), expected);

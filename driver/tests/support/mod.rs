@@ -8,13 +8,17 @@ use std::time::Duration;
 
 use mthca::sim::{self, Fabric, FabricBuilder, Usage};
 use mthca::{
-    Buffer, Completion, CompletionQueue, ConnectOptions, Device, OpenOptions, Port,
-    ProtectionDomain, QueuePairBuilder, Rc, ReceiveQueue, SendQueue, WorkError,
+    AddressHandle, Buffer, Completion, CompletionQueue, ConnectOptions, Connected, Device, Event,
+    EventStream, OpenOptions, Path, Port, ProtectionDomain, QueuePair, QueuePairBuilder, Rc,
+    ReceiveQueue, SendQueue, Transport, Uc, Ud, WorkError,
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// Long enough for anything that is going to happen.
 pub const A_WHILE: Duration = Duration::from_millis(300);
+
+const DEVICES: &str = "MTHCA_TEST_DEVICES";
+pub const QKEY: u32 = 0x1234_5678;
 
 pub struct Cards {
     pub a: Device,
@@ -22,11 +26,12 @@ pub struct Cards {
 }
 
 /// One end of a connection.
-pub struct End {
-    pub tx: SendQueue<Rc>,
-    pub rx: ReceiveQueue,
+pub struct End<T = Rc> {
+    pub tx: SendQueue<T>,
+    pub rx: ReceiveQueue<T>,
     pub cq: CompletionQueue,
     pub pd: ProtectionDomain,
+    pub port: Port,
 }
 
 pub type Shape = fn(QueuePairBuilder<Rc>) -> QueuePairBuilder<Rc>;
@@ -38,7 +43,15 @@ pub fn with_manager() -> OpenOptions {
 /// Runs `test` on the two cards whose PCI addresses are in MTHCA_TEST_DEVICES, or else on every
 /// simulated model, once in virtual time and once on the wall clock.
 pub fn on_cards(test: impl Fn(&Cards)) {
-    if let Ok(addresses) = std::env::var("MTHCA_TEST_DEVICES") {
+    if std::env::var_os(DEVICES).is_none() {
+        stepped(|fabric| test(&Cards::open(fabric)));
+    }
+    on_running_cards(test);
+}
+
+/// Like `on_cards`, without the run in virtual time.
+pub fn on_running_cards(test: impl Fn(&Cards)) {
+    if let Ok(addresses) = std::env::var(DEVICES) {
         let (a, b) = addresses.split_once(',').expect("two PCI addresses and a comma");
         let open = |address| with_manager().open(address).unwrap();
         let (a, b) = std::thread::scope(|scope| {
@@ -48,7 +61,6 @@ pub fn on_cards(test: impl Fn(&Cards)) {
         });
         return test(&Cards::activate(a, b));
     }
-    simulate(FabricBuilder::stepped, |fabric| test(&Cards::open(fabric)));
     simulate(|builder| builder, |fabric| test(&Cards::open(fabric)));
 }
 
@@ -80,6 +92,10 @@ impl Drop for ViolationReport<'_> {
     }
 }
 
+pub fn is_tavor(model: sim::Model) -> bool {
+    matches!(model, sim::Model::Tavor | sim::Model::ArbelCompat)
+}
+
 pub fn card(fabric: &Fabric, index: usize) -> sim::Card {
     fabric.card(index).unwrap()
 }
@@ -104,27 +120,87 @@ impl Cards {
     pub fn connect_with(&self, shape: Shape, options: &ConnectOptions) -> (End, End) {
         connect([&self.a, &self.b], shape, options)
     }
+
+    pub fn connect_unreliably(&self) -> (End<Uc>, End<Uc>) {
+        let parts = [&self.a, &self.b]
+            .map(|device| Parts::new(device, |pd, port, cq| pd.uc_queue_pair(port, cq)));
+        join(parts, &ConnectOptions::new())
+    }
 }
 
 pub fn port(device: &Device) -> Port {
     device.port(1).unwrap()
 }
 
-pub fn connect(devices: [&Device; 2], shape: Shape, options: &ConnectOptions) -> (End, End) {
-    let parts = devices.map(|device| {
+/// An end whose queue pair cannot send yet.
+pub struct Parts<T> {
+    pub qp: QueuePair<T>,
+    pub cq: CompletionQueue,
+    pub pd: ProtectionDomain,
+    pub port: Port,
+}
+
+impl<T: Transport> Parts<T> {
+    pub fn new(
+        device: &Device,
+        begin: impl FnOnce(&ProtectionDomain, &Port, &CompletionQueue) -> QueuePairBuilder<T>,
+    ) -> Self {
         let (pd, cq) =
             (device.protection_domain().unwrap(), device.completion_queue(2048).unwrap());
-        (shape(pd.rc_queue_pair(&port(device), &cq)).build().unwrap(), cq, pd)
-    });
-    let mut peers = vec![parts[0].0.endpoint().unwrap(), parts[1].0.endpoint().unwrap()];
-    let ends = parts.map(|(qp, cq, pd)| {
+        let port = port(device);
+        Self { qp: begin(&pd, &port, &cq).build().unwrap(), cq, pd, port }
+    }
+}
+
+pub fn connect(devices: [&Device; 2], shape: Shape, options: &ConnectOptions) -> (End, End) {
+    join(
+        devices.map(|device| Parts::new(device, |pd, port, cq| shape(pd.rc_queue_pair(port, cq)))),
+        options,
+    )
+}
+
+pub fn join<T: Connected>(parts: [Parts<T>; 2], options: &ConnectOptions) -> (End<T>, End<T>) {
+    let mut peers = vec![parts[0].qp.endpoint().unwrap(), parts[1].qp.endpoint().unwrap()];
+    let ends = parts.map(|Parts { qp, cq, pd, port }| {
         let (tx, rx) = qp.connect_with(peers.pop().unwrap(), options).unwrap();
-        End { tx, rx, cq, pd }
+        End { tx, rx, cq, pd, port }
     });
     ends.into()
 }
 
-impl End {
+pub fn datagram_end(device: &Device) -> End<Ud> {
+    let Parts { qp, cq, pd, port } = Parts::new(device, |pd, port, cq| {
+        pd.ud_queue_pair(port, cq).qkey(QKEY).receive_segments(2)
+    });
+    let (tx, rx) = qp.activate().unwrap();
+    End { tx, rx, cq, pd, port }
+}
+
+/// Skips the events before it.
+#[track_caller]
+pub fn expect_event(events: &mut EventStream, wanted: Event) {
+    assert!(
+        std::iter::from_fn(|| events.wait(TIMEOUT)).any(|event| event == wanted),
+        "no {wanted:?}"
+    );
+}
+
+pub fn pass_a_message(from: &mut End, to: &mut End) {
+    to.post_receive(8, 100);
+    from.tx.send_inline(b"hello", 101).unwrap();
+    assert_eq!(bytes(&to.succeeds(100)), b"hello");
+    from.succeeds(101);
+}
+
+impl<T: Transport> End<T> {
+    pub fn lid(&self) -> u16 {
+        self.port.info().unwrap().lid
+    }
+
+    pub fn handle(&self, path: Path) -> AddressHandle {
+        self.pd.address_handle(&self.port, &path).unwrap()
+    }
+
     pub fn buffer(&self, contents: &[u8]) -> Buffer {
         let mut buffer = self.pd.buffer(contents.len()).unwrap();
         buffer.copy_from_slice(contents);

@@ -4,7 +4,8 @@
 
 use mthca::sim::{Card, Fabric, Model};
 use mthca::{
-    CompletionQueue, Device, Endpoint, OpenOptions, ProtectionDomain, Rc, ReceiveQueue, SendQueue,
+    AddressHandle, Capacity, CompletionQueue, Device, Endpoint, OpenOptions, Path,
+    ProtectionDomain, Rc, ReceiveQueue, SendQueue, SharedReceiveQueue, Ud,
 };
 use mthca_abi::card::cq::{CqContext, Cqe, IS_SEND};
 use mthca_abi::card::qp::QpContext;
@@ -13,6 +14,8 @@ use zerocopy::IntoBytes;
 
 pub const DEPTH: u32 = 256;
 const CQ_ENTRIES: u32 = 512;
+pub const REMOTE_QP: u32 = 0xc1_c2c3;
+pub const QKEY: u32 = 0x5152_5354;
 
 pub struct Bench {
     pub device: Device,
@@ -22,11 +25,16 @@ pub struct Bench {
 
 pub struct Played {
     pub tx: SendQueue<Rc>,
-    pub rx: ReceiveQueue,
+    pub rx: ReceiveQueue<Rc>,
+    /// Played in place of `tx` in the case `ud-send`.
+    pub ud: Option<(SendQueue<Ud>, AddressHandle)>,
+    /// Played in place of `rx` in the case `srq-recv`.
+    pub srq: Option<SharedReceiveQueue<Rc>>,
     pub cq: CompletionQueue,
     pub qp_context: QpContext,
     pub cq_context: CqContext,
     card: Card,
+    send_stride: u32,
     produced: u32,
     /// Receives, then sends.
     completed: [u32; 2],
@@ -40,19 +48,39 @@ impl Bench {
         Self { pd: device.protection_domain().unwrap(), device, card }
     }
 
-    pub fn queues(&self, inline_len: u32) -> Played {
-        let mut cq = self.device.completion_queue(CQ_ENTRIES - 1).unwrap();
-        let builder = self.pd.rc_queue_pair(&self.device.port(1).unwrap(), &cq).overcommit();
-        let qp =
-            builder.send_depth(DEPTH).receive_depth(DEPTH).inline_len(inline_len).build().unwrap();
+    /// The queues for one of the peer's cases.
+    pub fn queues(&self, case: &str) -> Played {
+        // Tavor keeps some entries back.
+        let mut cq = self.device.completion_queue(CQ_ENTRIES - 16).unwrap();
+        let (pd, port) = (&self.pd, self.device.port(1).unwrap());
+        let srq = (case == "srq-recv").then(|| pd.rc_shared_receive_queue(DEPTH, 1).unwrap());
+        let mut builder =
+            pd.rc_queue_pair(&port, &cq).overcommit().send_depth(DEPTH).receive_depth(DEPTH);
+        if let Some(srq) = &srq {
+            builder = builder.shared_receive_queue(srq);
+        }
+        let qp = builder.inline_len(if case == "send-inline" { 32 } else { 0 }).build().unwrap();
         let peer = Endpoint { lid: 0x12, ..qp.endpoint().unwrap() };
         let (tx, rx) = qp.connect(peer).unwrap();
+        let ud = (case == "ud-send").then(|| {
+            let builder =
+                pd.ud_queue_pair(&port, &cq).overcommit().send_depth(DEPTH).receive_depth(DEPTH);
+            let handle = pd.address_handle(&port, &Path::to(0x12).service_level(3)).unwrap();
+            (builder.build().unwrap().activate().unwrap().0, handle)
+        });
         assert!(cq.poll().unwrap().is_none());
+        let (qp, Capacity { inline_len, .. }) = match &ud {
+            Some((tx, _)) => (tx.queue_pair(), tx.capacity()),
+            None => (tx.queue_pair(), tx.capacity()),
+        };
         Played {
-            qp_context: self.card.qp_context(tx.queue_pair()).unwrap(),
+            qp_context: self.card.qp_context(qp).unwrap(),
             cq_context: self.card.cq_context(cq.number()).unwrap(),
+            send_stride: inline_len + if ud.is_some() { 68 } else { 36 },
             tx,
             rx,
+            ud,
+            srq,
             cq,
             card: self.card.clone(),
             produced: 0,
@@ -62,14 +90,17 @@ impl Bench {
 }
 
 impl Played {
-    /// The address and stride of a queue's WQE.
+    pub fn queue_pair(&self) -> u32 {
+        self.qp_context.number.value()
+    }
+
+    /// The address and stride of a queue's WQE, if its requests complete in order.
     pub fn wqe(&self, is_send: bool, position: u32) -> (u32, u32) {
-        let sizes = self.qp_context.sizes;
-        let (base, stride) = match is_send {
-            true => (self.qp_context.send_base.get(), 16 << sizes.send_stride()),
-            false => (0, 16 << sizes.receive_stride()),
-        };
-        (base + position % DEPTH * stride, stride)
+        match (is_send, &self.srq) {
+            (true, _) => (DEPTH * 64 + position % DEPTH * self.send_stride, self.send_stride),
+            (false, Some(srq)) => (position % (srq.depth() + 1) * 64, 64),
+            (false, None) => (position % DEPTH * 64, 64),
+        }
     }
 
     /// The entry that ends a queue's next request with success.
@@ -77,7 +108,7 @@ impl Played {
         let position = self.completed[usize::from(is_send)];
         self.completed[usize::from(is_send)] += 1;
         Cqe {
-            qp: Number::of(self.tx.queue_pair()),
+            qp: Number::of(self.queue_pair()),
             byte_count: len.into(),
             wqe: self.wqe(is_send, position).0.into(),
             opcode,

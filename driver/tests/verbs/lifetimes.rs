@@ -31,7 +31,7 @@ fn posted_buffers_stay_the_cards_when_their_half_and_completion_queue_are_gone()
         let (mut a, mut b) = cards.connect();
         let mut pool = b.pd.buffer_pool(1, 4).unwrap();
         b.rx.post(pool.take().unwrap(), 1).unwrap();
-        let End { tx, rx, cq, pd } = b;
+        let End { tx, rx, cq, pd, .. } = b;
         drop((rx, cq, pd));
         assert!(pool.take().is_err());
         a.tx.send_inline(b"late", 2).unwrap();

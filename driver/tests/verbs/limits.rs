@@ -37,12 +37,25 @@ fn sizes_are_taken_up_to_the_cards_limit_and_no_further() {
             (Builder::receive_segments, |got| got.receive_segments, limits.segments),
             (Builder::inline_len, |got| got.inline_len, limits.inline_len),
         ];
-        for (set, get, limit) in sizes {
+        for ((set, get, limit), least) in sizes.into_iter().zip([0, 0, 2, 1, 28]) {
             let build = |size| set(pd.rc_queue_pair(&port, &cq), size).build();
             assert_eq!(get(build(limit).unwrap().capacity()), limit);
-            assert!(get(build(0).unwrap().capacity()) > 0);
+            assert_eq!(get(build(0).unwrap().capacity()), least);
             beyond(limit).into_iter().for_each(|size| assert_over_limit(build(size), limit));
         }
+        let datagrams = || pd.ud_queue_pair(&port, &cq);
+        let (inline_len, segments) = (limits.inline_len - 32, limits.segments - 1);
+        let most = datagrams()
+            .inline_len(inline_len)
+            .receive_segments(segments)
+            .send_segments(limits.segments);
+        let got = most.build().unwrap().capacity();
+        assert_eq!(
+            (got.inline_len, got.receive_segments, got.send_segments),
+            (inline_len, segments, limits.segments)
+        );
+        assert_over_limit(datagrams().inline_len(inline_len + 1).build(), inline_len);
+        assert_over_limit(datagrams().receive_segments(segments + 1).build(), segments);
         assert_over_limit(
             pd.rc_queue_pair(&port, &cq).pkey_index(u16::MAX).build(),
             limits.pkeys - 1,
@@ -129,6 +142,21 @@ fn another_domains_or_devices_objects_are_refused() {
 }
 
 #[test]
+fn a_queue_of_no_depth_refuses_every_post_while_the_other_works() {
+    on_cards(|cards| {
+        let sender =
+            Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq).receive_depth(0));
+        let receiver =
+            Parts::new(&cards.b, |pd, port, cq| pd.rc_queue_pair(port, cq).send_depth(0));
+        let (mut a, mut b) = join([sender, receiver], &ConnectOptions::new());
+        let full = PostError::QueueFull { depth: 0 };
+        assert_eq!(a.rx.post(a.buffer(b""), 0).unwrap_err().error, full);
+        assert_eq!(b.tx.send_inline(b"", 0), Err(full));
+        pass_a_message(&mut a, &mut b);
+    });
+}
+
+#[test]
 fn a_completion_queue_is_not_promised_twice() {
     on_cards(|cards| {
         let (pd, cq) =
@@ -138,7 +166,7 @@ fn a_completion_queue_is_not_promised_twice() {
         let error = builder().build().unwrap_err();
         assert!(matches!(
             error,
-            Error::CompletionQueueFull { needed: 64, free: 63, capacity: 255 }
+            Error::CompletionQueueFull { needed: 64, free, capacity } if capacity == cq.capacity() && free == capacity - 192
         ));
         drop(builder().overcommit().build().unwrap());
         drop(first);

@@ -4,8 +4,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod atomics;
+mod datagrams;
 mod failures;
 mod lifetimes;
 mod limits;
 mod messages;
+mod queries;
 mod rdma;
+mod shared_receives;
+mod states;
+mod unreliable;
+mod windows;

@@ -36,10 +36,13 @@ fn messages_arrive_whole_around_every_mtu() {
 #[test]
 fn inline_sends_carry_every_length_up_to_the_limit() {
     on_cards(|cards| {
-        let (mut a, mut b) = cards.connect_with(|qp| qp.inline_len(460), &ConnectOptions::new());
-        assert_eq!(a.tx.capacity().inline_len, cards.a.limits().inline_len);
-        let mut pool = b.pd.buffer_pool(1, 460).unwrap();
-        for len in (0..40).chain(440..=460) {
+        let limit = cards.a.limits().inline_len;
+        let parts = [&cards.a, &cards.b].map(|device| {
+            Parts::new(device, |pd, port, cq| pd.rc_queue_pair(port, cq).inline_len(limit))
+        });
+        let ((mut a, mut b), limit) = (join(parts, &ConnectOptions::new()), limit as usize);
+        let mut pool = b.pd.buffer_pool(1, limit).unwrap();
+        for len in (0..40).chain(limit - 20..=limit) {
             let data = noise(len, len as u64);
             b.rx.post(pool.take().unwrap(), 1).unwrap();
             a.tx.post(Request::send(Inline(&data), 2).immediate(0x0102_0300 + len as u32)).unwrap();

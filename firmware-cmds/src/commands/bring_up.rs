@@ -16,11 +16,17 @@ commands! {
     /// Asks for the board's identity and interrupt pin.
     QueryAdapter -> InMailbox<AdapterInfo> = Request::new(Opcode::QUERY_ADAPTER);
 
+    /// Tavor: starts the firmware and the card's own memory.
+    EnableSystem -> () = Request::new(Opcode::SYS_EN);
+
+    /// Tavor: asks where the card's own memory lies.
+    QueryCardMemory -> InMailbox<CardMemory> = Request::new(Opcode::QUERY_DDR);
+
     /// Mem-free: switches on the card's own memory. Most cards have none, and say so in the status.
     EnableCardMemory -> InMailbox<CardMemory> = Request::new(Opcode::ENABLE_LAM);
 
-    /// Undoes [`EnableCardMemory`]. The opcode is the one that Linux sends for this.
-    DisableCardMemory -> () = Request::new(Opcode::SYS_DIS);
+    /// Undoes [`EnableSystem`]. Linux also sends this to undo [`EnableCardMemory`].
+    DisableSystem -> () = Request::new(Opcode::SYS_DIS);
 
     /// Mem-free: lends firmware the memory that it runs in.
     MapFirmwareArea<'a> {

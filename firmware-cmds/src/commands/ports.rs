@@ -3,7 +3,7 @@
 use mthca_abi::card::command::{MadInput, Opcode, modifier};
 use mthca_abi::card::init;
 
-use crate::{InMailbox, Request};
+use crate::{Immediate, InMailbox, Request};
 
 /// One of the two management queue pairs that each port has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,20 @@ commands! {
             SpecialQp::General => modifier::SPECIAL_QP1,
         },
     );
+
+    /// Asks where in the multicast table a group belongs. The reply is an index in its low half.
+    HashGroup<'a> {
+        /// The group's GID.
+        gid: &'a [u8; 16],
+    } -> Immediate = Request::new(Opcode::MGID_HASH).mailbox(gid);
+
+    /// Replaces an entry of the multicast table.
+    WriteGroup<'a> {
+        /// The entry's index.
+        index: u32,
+        /// Its header and members.
+        entry: &'a [u8],
+    } -> () = Request::new(Opcode::WRITE_MGM).mailbox(entry).in_modifier(index);
 
     /// Has firmware answer a management datagram from this host, with no key checked.
     LocalMad<'a> {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod bridge;
 mod iova_ranges;
 mod sysfs;
 
@@ -10,6 +11,7 @@ use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,14 +19,17 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapOptions};
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::registers::{BAR_DOORBELLS, BAR_REGISTERS, MSIX_TABLE, REGISTERS_SIZE};
-use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
+use vfio_bindings::bindings::vfio::{
+    VFIO_PCI_CONFIG_REGION_INDEX, VFIO_PCI_INTX_IRQ_INDEX, VFIO_PCI_MSIX_IRQ_INDEX,
+};
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 use vmm_sys_util::eventfd::EventFd;
 use volatile::VolatilePtr;
 
+pub use self::bridge::Bridge;
 pub use self::sysfs::{PCI_DEVICES, SysfsDevice};
 use super::mmio::Mmio;
-use super::{Doorbells, Platform, Signal, barrier};
+use super::{Doorbells, Interrupt, Platform, Signal, barrier};
 use crate::error::{Error, Result};
 
 /// BAR 0 without the page of the MSI-X table, which some kernels do not let a process map. The
@@ -40,6 +45,7 @@ pub struct Vfio {
     file: File,
     device: Arc<VfioDevice>,
     container: Arc<VfioContainer>,
+    sysfs_path: PathBuf,
     opened: Instant,
 }
 
@@ -55,7 +61,14 @@ impl Vfio {
             .map_err(Error::system("duplicate the device's descriptor"))?
             .into();
         let device = Arc::new(device);
-        let mut vfio = Self { registers: vec![], file, device, container, opened: Instant::now() };
+        let mut vfio = Self {
+            registers: vec![],
+            file,
+            device,
+            container,
+            sysfs_path: found.path.clone(),
+            opened: Instant::now(),
+        };
         for window in REGISTER_WINDOWS {
             vfio.registers.push((window.start, vfio.map_bar(BAR_REGISTERS, window)?));
         }
@@ -146,10 +159,29 @@ impl Platform for Vfio {
         self.container.vfio_dma_unmap(iova, len).map_err(os_error)
     }
 
-    fn enable_interrupt(&self, signal: &Signal) -> Result<()> {
+    fn enable_interrupt(&self, kind: Interrupt, signal: &Signal) -> Result<()> {
         // SAFETY: the duplicate is an eventfd that nothing else owns.
         let event = unsafe { EventFd::from_raw_fd(signal.duplicate()?.into_raw_fd()) };
-        self.device.enable_msix(vec![&event]).map_err(explain("enable MSI-X"))
+        let (index, action) = match kind {
+            Interrupt::MsiX => (VFIO_PCI_MSIX_IRQ_INDEX, "enable MSI-X"),
+            Interrupt::Intx => (VFIO_PCI_INTX_IRQ_INDEX, "enable INTx"),
+        };
+        self.device.enable_irq(index, vec![&event]).map_err(explain(action))
+    }
+
+    fn disable_msix(&self) {
+        // The kernel refuses this if it is not enabled.
+        let _ = self.device.disable_msix();
+    }
+
+    fn unmask_intx(&self) {
+        if let Err(error) = self.device.unmask_irq(VFIO_PCI_INTX_IRQ_INDEX) {
+            tracing::error!(%error, "cannot unmask INTx");
+        }
+    }
+
+    fn save_bridge(&self) -> io::Result<Option<Bridge>> {
+        Bridge::save(&self.sysfs_path)
     }
 
     fn now(&self) -> Duration {

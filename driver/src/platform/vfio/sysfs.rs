@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -62,13 +63,8 @@ impl SysfsDevice {
 
     /// The vendor and device IDs. They are read from here because opening a device resets it.
     pub fn ids(&self) -> Result<(u16, u16)> {
-        let read = |name: &str| {
-            let text = fs::read_to_string(self.path.join(name))?;
-            u16::from_str_radix(text.trim().trim_start_matches("0x"), 16)
-                .map_err(std::io::Error::other)
-        };
-        read("vendor")
-            .and_then(|vendor| Ok((vendor, read("device")?)))
+        read_id(&self.path, "vendor")
+            .and_then(|vendor| Ok((vendor, read_id(&self.path, "device")?)))
             .map_err(Error::system("read the device's IDs from sysfs"))
     }
 
@@ -87,6 +83,11 @@ impl SysfsDevice {
         let target = fs::read_link(self.path.join(link)).ok()?;
         Some(target.file_name()?.to_string_lossy().into_owned())
     }
+}
+
+pub(super) fn read_id(device: &Path, name: &str) -> io::Result<u16> {
+    let text = fs::read_to_string(device.join(name))?;
+    u16::from_str_radix(text.trim().trim_start_matches("0x"), 16).map_err(io::Error::other)
 }
 
 #[cfg(test)]

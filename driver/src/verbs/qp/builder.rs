@@ -1,39 +1,20 @@
 //! Creating a queue pair.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::Number;
-use mthca_abi::card::qp::{Optional, PathPort, QpContext, Service};
-use mthca_abi::card::wqe::{INLINE_HEADER_SIZE, MIN_STRIDE, UNIT};
-use mthca_firmware_cmds::commands::Transition;
+use mthca_abi::card::qp::{Service, SrqLink};
 
-use super::shared::{Attached, SharedQp};
-use super::{QueuePair, Rc, ReceiveQueue, SendQueue};
+use super::shared::{SharedQp, WorkQueue};
+use super::{Capacity, QueuePair};
 use crate::error::{Error, Result, within};
-use crate::hca::{HardwareQp, Limits, QpNumber, QueueShape};
+use crate::hca::{HardwareQp, QpNumber};
 use crate::verbs::cq::SharedCq;
-use crate::verbs::{CompletionQueue, Port, ProtectionDomain};
-
-/// The link and control segments, and a remote address, come before a send's data.
-const SEND_PREAMBLE: u32 = 2 * UNIT as u32;
-const RECEIVE_PREAMBLE: u32 = UNIT as u32;
-
-/// The sizes of a queue pair's two queues.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Capacity {
-    /// Sends, writes and reads that can be posted and not yet polled.
-    pub send_depth: u32,
-    /// Likewise for receives.
-    pub receive_depth: u32,
-    /// Buffers in one send, write or read.
-    pub send_segments: u32,
-    /// Buffers in one receive.
-    pub receive_segments: u32,
-    /// Bytes in an [`Inline`](crate::Inline) payload.
-    pub inline_len: u32,
-}
+use crate::verbs::srq::SharedSrq;
+use crate::verbs::{
+    CompletionQueue, Port, ProtectionDomain, Rc, SharedReceiveQueue, Transport, Uc, Ud,
+};
 
 /// Sets up a queue pair of transport `T`. See [`ProtectionDomain::rc_queue_pair`].
 #[must_use]
@@ -41,7 +22,9 @@ pub struct QueuePairBuilder<T> {
     wanted: Capacity,
     pkey_index: u16,
     psn: Option<u32>,
+    qkey: u32,
     overcommit: bool,
+    srq: Option<Arc<SharedSrq>>,
     send_cq: Arc<SharedCq>,
     receive_cq: Arc<SharedCq>,
     port: Port,
@@ -54,9 +37,19 @@ impl ProtectionDomain {
     pub fn rc_queue_pair(&self, port: &Port, cq: &CompletionQueue) -> QueuePairBuilder<Rc> {
         QueuePairBuilder::new(self, port, cq)
     }
+
+    /// Likewise, an unreliable connected one.
+    pub fn uc_queue_pair(&self, port: &Port, cq: &CompletionQueue) -> QueuePairBuilder<Uc> {
+        QueuePairBuilder::new(self, port, cq)
+    }
+
+    /// Likewise, one for datagrams.
+    pub fn ud_queue_pair(&self, port: &Port, cq: &CompletionQueue) -> QueuePairBuilder<Ud> {
+        QueuePairBuilder::new(self, port, cq)
+    }
 }
 
-impl<T> QueuePairBuilder<T> {
+impl<T: Transport> QueuePairBuilder<T> {
     pub(super) fn new(domain: &ProtectionDomain, port: &Port, cq: &CompletionQueue) -> Self {
         Self {
             wanted: Capacity {
@@ -68,7 +61,9 @@ impl<T> QueuePairBuilder<T> {
             },
             pkey_index: 0,
             psn: None,
+            qkey: 0,
             overcommit: false,
+            srq: None,
             send_cq: Arc::clone(&cq.shared),
             receive_cq: Arc::clone(&cq.shared),
             port: port.clone(),
@@ -82,13 +77,13 @@ impl<T> QueuePairBuilder<T> {
         Self { receive_cq: Arc::clone(&cq.shared), ..self }
     }
 
-    /// At least this [`Capacity::send_depth`]. The default is 64.
+    /// At least this [`Capacity::send_depth`], which may be 0. The default is 64.
     pub fn send_depth(mut self, requests: u32) -> Self {
         self.wanted.send_depth = requests;
         self
     }
 
-    /// At least this [`Capacity::receive_depth`]. The default is 64.
+    /// At least this [`Capacity::receive_depth`], which may be 0. The default is 64.
     pub fn receive_depth(mut self, requests: u32) -> Self {
         self.wanted.receive_depth = requests;
         self
@@ -128,103 +123,76 @@ impl<T> QueuePairBuilder<T> {
         Self { overcommit: true, ..self }
     }
 
-    /// Creates the queue pair and takes it to the initialised state.
-    pub(super) fn create(
-        self,
-        service: Service,
-        number: QpNumber,
-        optional: Optional,
-    ) -> Result<QueuePair<T>> {
-        let hca = self.domain.hca();
-        self.check_device()?;
-        let (capacity, send_shape, receive_shape) = self.wanted.grant(&hca.limits)?;
-        let pkey_index = within("a P_Key index", self.pkey_index, hca.limits.pkeys - 1)? as u8;
-        let psn = self.psn.unwrap_or_else(|| hca.random() & Number::MASK);
-        within("a starting PSN", psn, Number::MASK)?;
-        let send_room = self.send_cq.reserve(capacity.send_depth, self.overcommit)?;
-        let receive_room = self.receive_cq.reserve(capacity.receive_depth, self.overcommit)?;
-
-        let pd = self.domain.number();
-        let hardware = HardwareQp::new(hca, number, pd, send_shape, receive_shape)?;
-        let send = hardware.send_queue();
-        let receive = hardware.receive_queue(capacity.receive_segments);
-        let cqs = (self.send_cq.hardware.number(), self.receive_cq.hardware.number());
-        let mut context: QpContext = hardware.context(service, pd, cqs.0, cqs.1);
-        let port = PathPort::new().with_number(self.port.number());
-        if service == Service::Mlx {
-            context.path.port = port;
-            context.sizes = context.sizes.with_mtu(4).with_log_max_message(11);
-            context.requester.set_signal_all(true);
-        }
-        let mut initial = context;
-        initial.path.port = port.with_pkey_index(pkey_index);
-        hardware.modify(Transition::Initialise, &initial, optional | Optional::PKEY_INDEX)?;
-
-        let (send, send_ring) = Attached::new(send, &self.send_cq, send_room);
-        let (receive, receive_ring) = Attached::new(receive, &self.receive_cq, receive_room);
-        let queues = vec![send, receive];
-        let shared = Arc::new(SharedQp { hardware, capacity, queues, domain: self.domain });
-        Ok(QueuePair {
-            send: SendQueue::new(send_ring, &shared),
-            receive: ReceiveQueue::new(receive_ring, &shared),
-            port: self.port,
-            context,
-            psn,
-        })
+    /// Takes its receives from `srq`, of the same domain, instead of a queue of its own. The
+    /// completion queue needs room for all of them once, however many queue pairs share them.
+    pub fn shared_receive_queue(self, srq: &SharedReceiveQueue<T>) -> Self {
+        Self { srq: Some(Arc::clone(&srq.shared)), ..self }
     }
 
-    fn check_device(&self) -> Result<()> {
-        let others = [
-            ("port", &self.port.context),
-            ("completion queue", &self.send_cq.context),
-            ("completion queue", &self.receive_cq.context),
-        ];
-        match others.into_iter().find(|(_, other)| !Arc::ptr_eq(&other.hca, self.domain.hca())) {
-            Some((what, _)) => Err(Error::WrongDevice(what)),
-            None => Ok(()),
-        }
-    }
-}
-
-impl QueuePairBuilder<Rc> {
     /// Creates the queue pair.
     ///
     /// # Errors
-    /// [`Error::OverLimit`] for a size beyond the card's [`Limits`],
+    /// [`Error::OverLimit`] for a size beyond the card's [`Limits`](crate::Limits),
     /// [`Error::CompletionQueueFull`] if a completion queue could overrun, [`Error::WrongDevice`],
     /// and [`Error::Exhausted`] if the card has no room for another.
-    pub fn build(self) -> Result<QueuePair<Rc>> {
+    pub fn build(self) -> Result<QueuePair<T>> {
         let number = QpNumber::allocate(self.domain.hca())?;
-        self.create(Service::Rc, number, Optional::PORT | super::connect::REMOTE_ACCESS)
+        self.build_as(number)
+    }
+
+    pub(super) fn build_as(self, number: QpNumber) -> Result<QueuePair<T>> {
+        self.check()?;
+        let Self { mut wanted, overcommit, srq, send_cq, receive_cq, port, domain, .. } = self;
+        wanted.receive_depth = if srq.is_some() { 0 } else { wanted.receive_depth };
+        let (capacity, shapes) = wanted.grant::<T>(&domain.hca().limits)?;
+        let send_room = send_cq.reserve(capacity.send_depth, overcommit)?;
+        let receive_room = match &srq {
+            Some(srq) => srq.reserve(&receive_cq, overcommit)?,
+            None => receive_cq.reserve(capacity.receive_depth, overcommit)?,
+        };
+
+        let hardware = HardwareQp::new(domain.hca(), number, T::SERVICE, domain.number(), shapes)?;
+        let mut context = hardware.context(send_cq.hardware.number(), receive_cq.hardware.number());
+        if T::SERVICE == Service::Mlx {
+            context.path.port.set_number(port.number());
+            context.requester.set_signal_all(true);
+        }
+        if let Some(srq) = &srq {
+            context.srq = SrqLink::new().with_attached(true).with_number(srq.hardware.number());
+            context.responder.set_invalid_credits(true);
+        }
+        let queues = [WorkQueue::new(send_cq, send_room), WorkQueue::new(receive_cq, receive_room)];
+        let (pkey_index, qkey, groups) = (self.pkey_index as u8, self.qkey, Mutex::default());
+        SharedQp {
+            hardware,
+            capacity,
+            context,
+            pkey_index,
+            qkey,
+            groups,
+            queues,
+            srq,
+            port,
+            domain,
+        }
+        .start(self.psn)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.domain.check_device("port", &self.port.context)?;
+        self.domain.check_device("completion queue", &self.send_cq.context)?;
+        self.domain.check_device("completion queue", &self.receive_cq.context)?;
+        if self.srq.as_ref().is_some_and(|srq| srq.domain.identity() != self.domain.identity()) {
+            return Err(Error::Invalid("a shared receive queue of another protection domain"));
+        }
+        within("a P_Key index", self.pkey_index, self.domain.hca().limits.pkeys - 1)?;
+        within("a starting PSN", self.psn.unwrap_or(0), Number::MASK).map(drop)
     }
 }
 
-impl Capacity {
-    /// What the card gives for this much, and the shapes of the send and the receive queue.
-    fn grant(self, limits: &Limits) -> Result<(Self, QueueShape, QueueShape)> {
-        let depth = |what, wanted: u32| {
-            within(what, wanted, limits.queue_depth).map(u32::next_power_of_two)
-        };
-        let send_depth = depth("a send queue depth", self.send_depth)?;
-        let receive_depth = depth("a receive queue depth", self.receive_depth)?;
-        within("a send segment count", self.send_segments, limits.segments)?;
-        within("a receive segment count", self.receive_segments, limits.segments)?;
-        within("an inline length", self.inline_len, limits.inline_len)?;
-
-        let (unit, header) = (UNIT as u32, INLINE_HEADER_SIZE as u32);
-        let stride = |bytes: u32| bytes.next_power_of_two().max(MIN_STRIDE as u32);
-        let send_data = (self.send_segments * unit).max(self.inline_len + header);
-        let send = QueueShape { depth: send_depth, stride: stride(SEND_PREAMBLE + send_data) };
-        let send_data = send.stride.min(limits.wqe_size) - SEND_PREAMBLE;
-        let receive_segments = self.receive_segments.max(1);
-        let receive_stride = stride(RECEIVE_PREAMBLE + receive_segments * unit);
-        let granted = Self {
-            send_depth,
-            receive_depth,
-            send_segments: limits.segments.min(send_data / unit),
-            receive_segments,
-            inline_len: send_data - header,
-        };
-        Ok((granted, send, QueueShape { depth: receive_depth, stride: receive_stride }))
+impl QueuePairBuilder<Ud> {
+    /// The Q_Key that a datagram must have to be received. The default is 0.
+    pub fn qkey(self, qkey: u32) -> Self {
+        Self { qkey, ..self }
     }
 }

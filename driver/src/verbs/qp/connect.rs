@@ -4,22 +4,20 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use mthca_abi::card::Number;
-use mthca_abi::card::qp::{Optional, PathDestination, QpContext, ReceiveState};
+use mthca_abi::card::qp::{Optional, QpContext, Service};
 use mthca_abi::wire::header::FIRST_MULTICAST_LID;
 use mthca_firmware_cmds::commands::Transition;
 
-use super::{ConnectOptions, QueuePair, Rc, ReceiveQueue, SendQueue, StaticRate};
+use super::{ConnectOptions, QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, Result, within};
 use crate::hca::Limits;
-use crate::verbs::PortInfo;
+use crate::verbs::{Connected, Path, Port};
 
 pub(super) const REMOTE_ACCESS: Optional =
     Optional::REMOTE_READS.union(Optional::REMOTE_WRITES).union(Optional::REMOTE_ATOMICS);
-const WHEN_RECEIVING: Optional = REMOTE_ACCESS
-    .union(Optional::PATH)
-    .union(Optional::RESPONDER_READ_DEPTH)
-    .union(Optional::RNR_TIMER)
-    .union(Optional::SCHEDULE_QUEUE);
+/// What only the reliable transport sets, as is the next.
+const WHEN_RECEIVING: Optional =
+    Optional::RESPONDER_READ_DEPTH.union(Optional::RNR_TIMER).union(Optional::SCHEDULE_QUEUE);
 const WHEN_SENDING: Optional = Optional::ACK_TIMEOUT
     .union(Optional::RETRIES)
     .union(Optional::RNR_RETRIES)
@@ -43,21 +41,12 @@ pub struct Endpoint {
     pub psn: u32,
 }
 
-impl QueuePair<Rc> {
-    /// What to tell the peer. The port has its LID once it is active.
-    ///
-    /// # Errors
-    /// If firmware fails to answer.
-    pub fn endpoint(&self) -> Result<Endpoint> {
-        let PortInfo { lid, gid, .. } = self.port.info()?;
-        Ok(Endpoint { lid, gid, queue_pair: self.number(), psn: self.psn })
-    }
-
+impl<T: Connected> QueuePair<T> {
     /// Connects with the default [`ConnectOptions`].
     ///
     /// # Errors
     /// As for [`connect_with`](Self::connect_with).
-    pub fn connect(self, peer: Endpoint) -> Result<(SendQueue<Rc>, ReceiveQueue)> {
+    pub fn connect(self, peer: Endpoint) -> Result<(SendQueue<T>, ReceiveQueue<T>)> {
         self.connect_with(peer, &ConnectOptions::default())
     }
 
@@ -73,69 +62,59 @@ impl QueuePair<Rc> {
         mut self,
         peer: Endpoint,
         options: &ConnectOptions,
-    ) -> Result<(SendQueue<Rc>, ReceiveQueue)> {
-        let shared = self.receive.shared();
-        let limits = &shared.domain.hca().limits;
+    ) -> Result<(SendQueue<T>, ReceiveQueue<T>)> {
+        let shared = &self.send.shared;
+        let hca = shared.domain.hca();
         // Each transition carries only its own fields, as with Linux.
-        let (mut receiving, mut sending) = (self.context, self.context);
-        set_path(&mut receiving, peer, options, &self.port.info()?, limits)?;
-        set_responder(&mut receiving, peer, options, limits)?;
+        let (mut receiving, mut sending) = (shared.context, shared.context);
+        let (mut when_receiving, mut when_sending) =
+            (Optional::PATH | REMOTE_ACCESS, Optional::empty());
+        set_peer(&mut receiving, peer, options, &shared.port)?;
         sending.send_psn = Number::of(self.psn);
-        set_requester(&mut sending, options, limits)?;
+        if T::SERVICE == Service::Rc {
+            set_responder(&mut receiving, options, &hca.limits)?;
+            set_requester(&mut sending, options, &hca.limits)?;
+            match hca.model.is_tavor() {
+                true => receiving.tavor_schedule_queue = u32::from(SCHEDULE_QUEUE).into(),
+                false => receiving.sizes.set_schedule_queue(SCHEDULE_QUEUE),
+            }
+            (when_receiving, when_sending) = (when_receiving | WHEN_RECEIVING, WHEN_SENDING);
+        }
 
-        shared.hardware.modify(Transition::StartReceiving, &receiving, WHEN_RECEIVING)?;
-        shared.hardware.modify(Transition::StartSending, &sending, WHEN_SENDING)?;
-        self.send.allow_reads(sending.requester.reads());
+        shared.hardware.modify(Transition::StartReceiving, &receiving, when_receiving)?;
+        shared.hardware.modify(Transition::StartSending, &sending, when_sending)?;
+        self.send.bounds.reads = sending.requester.reads();
         Ok((self.send, self.receive))
     }
 }
 
-fn set_path(
+pub(super) fn check_unicast(path: &Path) -> Result<&Path> {
+    if !(1..FIRST_MULTICAST_LID).contains(&path.lid) {
+        return Err(Error::Invalid("a peer LID of 0 or in the multicast range"));
+    }
+    Ok(path)
+}
+
+fn set_peer(
     context: &mut QpContext,
     peer: Endpoint,
     options: &ConnectOptions,
-    port: &PortInfo,
-    limits: &Limits,
+    port: &Port,
 ) -> Result<()> {
-    if !(1..FIRST_MULTICAST_LID).contains(&peer.lid) {
-        return Err(Error::Invalid("a peer LID of 0 or in the multicast range"));
-    }
+    let (info, mut path) = (port.info()?, options.path);
+    (path.lid, path.global) = (peer.lid, options.global_route.map(|route| (peer.gid, route)));
+    context.path = check_unicast(&path)?.encode(port, &info)?;
     context.remote_qp = Number::of(within("a queue pair number", peer.queue_pair, Number::MASK)?);
-    let mtu = options.mtu.unwrap_or(port.mtu);
-    within("an MTU", mtu.bytes(), port.max_mtu.bytes())?;
-    context.sizes = context
-        .sizes
-        .with_mtu(mtu as u8)
-        .with_log_max_message(Limits::MESSAGE_LEN.ilog2() as u8)
-        .with_schedule_queue(SCHEDULE_QUEUE);
-
-    let path = &mut context.path;
-    let path_bits = within("source path bits", options.source_path_bits, (1 << port.lmc) - 1)?;
-    path.destination = PathDestination::new().with_lid(peer.lid).with_source_path_bits(path_bits);
-    path.class.set_service_level(within("a service level", options.service_level, 15)?);
-    path.timing.set_static_rate(rate_code(
-        options.static_rate,
-        port.rate_mbps,
-        limits.static_rates,
-    ));
-    if let Some(route) = options.global_route {
-        within("a GID index", route.gid_index.into(), limits.gids - 1)?;
-        path.destination.set_has_grh(true);
-        path.timing.set_gid_index(route.gid_index);
-        path.timing.set_hop_limit(route.hop_limit);
-        path.class.set_traffic_class(route.traffic_class);
-        path.class.set_flow_label(within("a flow label", route.flow_label, (1 << 20) - 1)?);
-        path.remote_gid = peer.gid.octets();
-    }
+    context.receive.set_psn(within("a starting PSN", peer.psn, Number::MASK)?);
+    let mtu = options.mtu.unwrap_or(info.mtu);
+    within("an MTU", mtu.bytes(), info.max_mtu.bytes())?;
+    context.sizes.set_mtu(mtu as u8);
+    context.sizes.set_log_max_message(Limits::MESSAGE_LEN.ilog2() as u8);
+    context.responder.set_writes(options.remote_writes);
     Ok(())
 }
 
-fn set_responder(
-    context: &mut QpContext,
-    peer: Endpoint,
-    options: &ConnectOptions,
-    limits: &Limits,
-) -> Result<()> {
+fn set_responder(context: &mut QpContext, options: &ConnectOptions, limits: &Limits) -> Result<()> {
     let depth = options.responder_depth.unwrap_or(limits.responder_depth);
     within("a responder depth", depth, limits.responder_depth)?;
     context.responder = context
@@ -143,10 +122,8 @@ fn set_responder(
         .with_log_read_depth(depth.next_power_of_two().ilog2() as u8)
         // The depth's field cannot say 0.
         .with_reads(options.remote_reads && depth > 0)
-        .with_writes(options.remote_writes);
-    context.receive = ReceiveState::new()
-        .with_psn(within("a starting PSN", peer.psn, Number::MASK)?)
-        .with_rnr_timer(rnr_code(options.rnr_delay)?);
+        .with_atomics(options.remote_atomics && depth > 0);
+    context.receive.set_rnr_timer(rnr_code(options.rnr_delay)?);
     Ok(())
 }
 
@@ -187,21 +164,6 @@ fn rnr_code(delay: Duration) -> Result<u8> {
     Ok((1..32).find(|&step| micros(step) >= wanted).unwrap_or(0) as u8)
 }
 
-/// A mem-free card knows rates only as fractions of its port's.
-fn rate_code(rate: StaticRate, port_mbps: u32, supported: u16) -> u8 {
-    /// Codes and their divisors, fastest first.
-    const FRACTIONS: [(u8, u32); 4] = [(0, 1), (3, 2), (1, 4), (2, 8)];
-    let limit_mbps = match rate {
-        StaticRate::Full => return 0,
-        StaticRate::Gbps2_5 => 2500,
-        StaticRate::Gbps5 => 5000,
-        StaticRate::Gbps10 => 10_000,
-    };
-    let mut usable = FRACTIONS.into_iter().filter(|(code, _)| supported >> code & 1 == 1);
-    let slowest = usable.clone().next_back();
-    usable.find(|(_, divisor)| port_mbps / divisor <= limit_mbps).or(slowest).map_or(0, |f| f.0)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -216,13 +178,5 @@ mod tests {
         let code = |nanos| timeout_code(Duration::from_nanos(nanos)).unwrap();
         assert_eq!([0, 8192, 8193, 67_000_000, 4096 << 31].map(code), [1, 1, 2, 14, 31]);
         assert!(timeout_code(Duration::MAX).is_err());
-    }
-
-    #[test]
-    fn rates_are_fractions_of_the_ports() {
-        let rates = [StaticRate::Full, StaticRate::Gbps10, StaticRate::Gbps5, StaticRate::Gbps2_5];
-        assert_eq!(rates.map(|rate| rate_code(rate, 10_000, 0xf)), [0, 0, 3, 1]);
-        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0xf)), [0, 3, 1, 2]);
-        assert_eq!(rates.map(|rate| rate_code(rate, 20_000, 0b11)), [0, 1, 1, 1]);
     }
 }

@@ -1,7 +1,10 @@
 //! Queue pairs.
 
 mod builder;
+mod capacity;
 mod connect;
+mod control;
+mod datagram;
 mod options;
 mod receive;
 mod send;
@@ -10,33 +13,27 @@ mod subnet;
 
 use std::fmt;
 
-use mthca_abi::card::qp::QpContext;
-
-pub use self::builder::{Capacity, QueuePairBuilder};
+pub use self::builder::QueuePairBuilder;
+pub use self::capacity::Capacity;
+pub(super) use self::capacity::receive_shape;
 pub use self::connect::Endpoint;
-pub use self::options::{ConnectOptions, GlobalRoute, StaticRate};
-pub use self::receive::{ReceiveBatch, ReceiveQueue};
+pub use self::control::{MigrationState, QueuePairInfo, QueuePairState};
+pub use self::options::ConnectOptions;
+pub use self::receive::ReceiveQueue;
 pub use self::send::{SendBatch, SendQueue};
-pub use self::shared::QueuePairState;
 pub use self::subnet::{Arrival, SubnetQp};
-use super::Port;
+use super::{PortInfo, Transport};
+use crate::error::Result;
 
-/// The reliable connected transport: messages arrive once and in order, or an error says why not.
-#[derive(Debug)]
-pub enum Rc {}
-
-/// A queue pair of transport `T` that is not connected yet. It takes receives, but only connecting
-/// yields its send queue.
+/// A queue pair of transport `T` that cannot send yet. It takes receives, but only
+/// [connecting](Self::connect) or [activating](Self::activate) it yields its send queue.
 pub struct QueuePair<T> {
     send: SendQueue<T>,
-    receive: ReceiveQueue,
-    port: Port,
-    /// The fields that every transition carries.
-    context: QpContext,
+    receive: ReceiveQueue<T>,
     psn: u32,
 }
 
-impl<T> QueuePair<T> {
+impl<T: Transport> QueuePair<T> {
     /// The number by which peers and completions name it.
     pub fn number(&self) -> u32 {
         self.receive.queue_pair()
@@ -48,12 +45,21 @@ impl<T> QueuePair<T> {
     }
 
     /// Its receive queue, for posting the receives that the peer's first messages will need.
-    pub fn receive_queue(&mut self) -> &mut ReceiveQueue {
+    pub fn receive_queue(&mut self) -> &mut ReceiveQueue<T> {
         &mut self.receive
+    }
+
+    /// What to tell the peer. The port has its LID once it is active.
+    ///
+    /// # Errors
+    /// If firmware fails to answer.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let PortInfo { lid, gid, .. } = self.send.shared.port.info()?;
+        Ok(Endpoint { lid, gid, queue_pair: self.number(), psn: self.psn })
     }
 }
 
-impl<T> fmt::Debug for QueuePair<T> {
+impl<T: Transport> fmt::Debug for QueuePair<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("QueuePair").field("number", &self.number()).finish_non_exhaustive()
     }

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use crate::verbs::Mtu;
+use crate::verbs::{GlobalRoute, Mtu, Path, StaticRate};
 
 /// How a connection behaves. The defaults suit two ports of one subnet.
+///
+/// [`Uc`](crate::Uc) has no retries, reads or atomics, and ignores their options.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConnectOptions {
     pub(super) mtu: Option<Mtu>,
-    pub(super) service_level: u8,
-    pub(super) static_rate: StaticRate,
-    pub(super) source_path_bits: u8,
+    /// Its LID and GID come from the peer's endpoint.
+    pub(super) path: Path,
     pub(super) global_route: Option<GlobalRoute>,
     pub(super) ack_timeout: Option<Duration>,
     pub(super) retries: u8,
@@ -21,43 +22,14 @@ pub struct ConnectOptions {
     pub(super) responder_depth: Option<u32>,
     pub(super) remote_reads: bool,
     pub(super) remote_writes: bool,
-}
-
-/// The most that a queue pair sends, so as not to swamp a slower link on the way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum StaticRate {
-    /// The port's own rate.
-    #[default]
-    Full,
-    /// 2.5 Gb/s.
-    Gbps2_5,
-    /// 5 Gb/s.
-    Gbps5,
-    /// 10 Gb/s.
-    Gbps10,
-}
-
-/// The fields of a global route header, apart from the peer's GID.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GlobalRoute {
-    /// The entry of the port's GID table to send from.
-    pub gid_index: u8,
-    /// As in IPv6.
-    pub traffic_class: u8,
-    /// As in IPv6, with 20 bits.
-    pub flow_label: u32,
-    /// 0 and 1 keep packets inside the subnet.
-    pub hop_limit: u8,
+    pub(super) remote_atomics: bool,
 }
 
 impl Default for ConnectOptions {
     fn default() -> Self {
         Self {
             mtu: None,
-            service_level: 0,
-            static_rate: StaticRate::Full,
-            source_path_bits: 0,
+            path: Path::to(0),
             global_route: None,
             ack_timeout: Some(Duration::from_millis(67)),
             retries: 7,
@@ -67,6 +39,7 @@ impl Default for ConnectOptions {
             responder_depth: None,
             remote_reads: true,
             remote_writes: true,
+            remote_atomics: true,
         }
     }
 }
@@ -82,19 +55,19 @@ impl ConnectOptions {
         Self { mtu: Some(mtu), ..self }
     }
 
-    /// From 0, the default, to 15.
+    /// As [`Path::service_level`].
     pub fn service_level(self, service_level: u8) -> Self {
-        Self { service_level, ..self }
+        Self { path: self.path.service_level(service_level), ..self }
     }
 
-    /// The card picks its nearest rate that is no faster, or else its slowest.
+    /// As [`Path::static_rate`].
     pub fn static_rate(self, static_rate: StaticRate) -> Self {
-        Self { static_rate, ..self }
+        Self { path: self.path.static_rate(static_rate), ..self }
     }
 
-    /// Which of the port's LIDs to send from, if it has several. The default is 0.
+    /// As [`Path::source_path_bits`].
     pub fn source_path_bits(self, source_path_bits: u8) -> Self {
-        Self { source_path_bits, ..self }
+        Self { path: self.path.source_path_bits(source_path_bits), ..self }
     }
 
     /// Sends with a global route header, to the peer's [`gid`](crate::Endpoint::gid).
@@ -125,13 +98,13 @@ impl ConnectOptions {
         Self { rnr_delay, ..self }
     }
 
-    /// Our reads that may be under way at once, rounded down to a power of two. It must not exceed
+    /// Our reads and atomics that may be under way at once, rounded down to a power of two. It must not exceed
     /// the peer's responder depth. The default is our own responder depth.
     pub fn read_depth(self, reads: u32) -> Self {
         Self { read_depth: Some(reads), ..self }
     }
 
-    /// The peer's reads that we serve at once, rounded up to a power of two. The default is the
+    /// The peer's reads and atomics that we serve at once, rounded up to a power of two. The default is the
     /// [limit](crate::Limits::responder_depth).
     pub fn responder_depth(self, reads: u32) -> Self {
         Self { responder_depth: Some(reads), ..self }
@@ -145,5 +118,10 @@ impl ConnectOptions {
     /// Whether the peer may write the regions that allow it. By default it may.
     pub fn remote_writes(self, remote_writes: bool) -> Self {
         Self { remote_writes, ..self }
+    }
+
+    /// Whether the peer may use atomics on the regions that allow it. By default it may.
+    pub fn remote_atomics(self, remote_atomics: bool) -> Self {
+        Self { remote_atomics, ..self }
     }
 }

@@ -1,43 +1,38 @@
 //! The receiving half of a queue pair.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::shared::SharedQp;
 use super::{Capacity, QueuePairState};
-use crate::error::{PostError, Refused, Result};
+use crate::error::{Refused, Result};
 use crate::ring::receive::ReceiveRing;
 use crate::verbs::completion::Posted;
 use crate::verbs::payload::Bounds;
-use crate::verbs::{CompletionKind, Destination};
+use crate::verbs::receiving::{self, Post, ReceiveBatch, Receiver};
+use crate::verbs::{Destination, Transport};
 
 /// The half of a queue pair that receives. Each incoming message fills the oldest posted receive.
-pub struct ReceiveQueue {
+///
+/// That of a queue pair with a [`SharedReceiveQueue`](crate::SharedReceiveQueue) has a depth of 0.
+pub struct ReceiveQueue<T> {
     ring: ReceiveRing<Posted>,
     bounds: Bounds,
-    shared: Arc<SharedQp>,
+    pub(super) shared: Arc<SharedQp>,
+    transport: PhantomData<T>,
 }
 
-/// Receives that reach the card together. See [`ReceiveQueue::batch`].
-pub struct ReceiveBatch<'a>(&'a mut ReceiveQueue);
-
-impl ReceiveQueue {
+impl<T: Transport> ReceiveQueue<T> {
     pub(super) fn new(ring: ReceiveRing<Posted>, shared: &Arc<SharedQp>) -> Self {
-        let (domain, segments) = (shared.domain.identity(), shared.capacity.receive_segments);
-        Self {
-            ring,
-            bounds: Bounds { domain, segments, inline_len: 0 },
-            shared: Arc::clone(shared),
-        }
-    }
-
-    pub(super) fn shared(&self) -> &SharedQp {
-        &self.shared
+        let Capacity { receive_depth, receive_segments, .. } = shared.capacity;
+        let bounds = Bounds::new(&shared.domain, receive_depth, receive_segments);
+        Self { ring, bounds, shared: Arc::clone(shared), transport: PhantomData }
     }
 
     /// The number of its queue pair.
     pub fn queue_pair(&self) -> u32 {
-        self.shared.hardware.number.value()
+        self.shared.number()
     }
 
     /// The sizes of its queue pair.
@@ -50,72 +45,42 @@ impl ReceiveQueue {
     /// # Errors
     /// If firmware fails to answer.
     pub fn state(&self) -> Result<QueuePairState> {
-        self.shared.state()
+        Ok(self.shared.query()?.state)
     }
 
     /// Offers the whole capacity of `destination` for a message. `tag` comes back in its
-    /// [`Completion`](crate::Completion).
+    /// [`Completion`](crate::Completion). A datagram needs no room beyond its payload.
     ///
     /// # Errors
-    /// A [`PostError`], with `destination`.
+    /// A [`PostError`](crate::PostError), with `destination`.
     #[inline(always)]
     pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
-        self.write(destination, tag)?;
-        self.ring.publish();
-        Ok(())
+        receiving::post(self, destination, tag)
     }
 
-    /// Tells the card once of all that `post` posts.
+    /// Tells the card once of all that `post` posts, or once for every 256 receives.
     #[inline(always)]
-    pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_>) -> R) -> R {
-        post(&mut ReceiveBatch(self))
-    }
-
-    #[inline(always)]
-    fn write<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
-        let len = match destination.measure(&self.bounds, true) {
-            Ok(len) => len,
-            Err(error) => return Err(Refused::new(error, destination)),
-        };
-        let Some(vacancy) = self.ring.vacancy() else {
-            return Err(Refused::new(
-                PostError::QueueFull { depth: self.ring.depth() },
-                destination,
-            ));
-        };
-        vacancy.write(
-            #[inline(always)]
-            |wqe| {
-                let buffers = destination.write(wqe, true);
-                Posted { tag, buffers, len, kind: CompletionKind::Receive, signaled: true }
-            },
-        );
-        Ok(())
+    pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
+        post(&mut ReceiveBatch::new(self))
     }
 }
 
-impl ReceiveBatch<'_> {
-    /// Adds a receive. If it is refused, those before it still count.
-    ///
-    /// # Errors
-    /// As for [`ReceiveQueue::post`].
+impl<T: Transport> Receiver for ReceiveQueue<T> {}
+
+impl<T: Transport> Post for ReceiveQueue<T> {
+    type Ring = ReceiveRing<Posted>;
+    const DATAGRAM: bool = T::DATAGRAM;
+
     #[inline(always)]
-    pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
-        self.0.write(destination, tag)
+    fn parts(&mut self) -> (&mut Self::Ring, &Bounds) {
+        (&mut self.ring, &self.bounds)
     }
 }
 
-impl Drop for ReceiveBatch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.ring.publish();
-    }
-}
-
-impl fmt::Debug for ReceiveQueue {
+impl<T> fmt::Debug for ReceiveQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ReceiveQueue")
-            .field("queue_pair", &self.queue_pair())
+            .field("queue_pair", &self.shared.number())
             .finish_non_exhaustive()
     }
 }

@@ -7,25 +7,25 @@ use std::sync::Arc;
 use mthca_abi::card::doorbell::MAX_SENDS;
 use mthca_abi::card::wqe::{Control, ControlFlags};
 
+use super::Capacity;
 use super::shared::SharedQp;
-use super::{Capacity, QueuePairState, Rc};
 use crate::error::{PostError, Refused, Result};
-use crate::ring::send::{SendRing, Written};
+use crate::ring::send::{Announcement, SendRing, Written};
 use crate::verbs::completion::Posted;
 use crate::verbs::payload::Bounds;
 use crate::verbs::{
-    CompletionKind, Destination, Inline, Operation, Payload, RemoteAddress, Request,
+    Buffer, Connected, Destination, Inline, Operation, Payload, Rc, RemoteAddress, Request,
+    Transport,
 };
 
-/// The half of a connected queue pair that sends, writes and reads.
+/// The half of a queue pair that sends, writes and reads, and through which its state is changed.
 ///
 /// Posting makes no system call, takes no lock and allocates nothing. A request that is refused
 /// comes back in the error, untouched; any other ends in one [`Completion`](crate::Completion).
 pub struct SendQueue<T> {
-    pub(super) ring: SendRing<Posted>,
-    bounds: Bounds,
-    reads_allowed: bool,
-    shared: Arc<SharedQp>,
+    pub(in crate::verbs) ring: SendRing<Posted>,
+    pub(in crate::verbs) bounds: Bounds,
+    pub(super) shared: Arc<SharedQp>,
     transport: PhantomData<T>,
 }
 
@@ -36,39 +36,22 @@ pub struct SendBatch<'a, T> {
     count: u8,
 }
 
-impl<T> SendQueue<T> {
+impl<T: Transport> SendQueue<T> {
     pub(super) fn new(ring: SendRing<Posted>, shared: &Arc<SharedQp>) -> Self {
-        let Capacity { send_segments: segments, inline_len, .. } = shared.capacity;
-        let bounds = Bounds { domain: shared.domain.identity(), segments, inline_len };
-        Self {
-            ring,
-            bounds,
-            reads_allowed: false,
-            shared: Arc::clone(shared),
-            transport: PhantomData,
-        }
-    }
-
-    pub(super) fn allow_reads(&mut self, allowed: bool) {
-        self.reads_allowed = allowed;
+        let Capacity { send_depth, send_segments, inline_len, .. } = shared.capacity;
+        let bounds =
+            Bounds { inline_len, ..Bounds::new(&shared.domain, send_depth, send_segments) };
+        Self { ring, bounds, shared: Arc::clone(shared), transport: PhantomData }
     }
 
     /// The number of its queue pair.
     pub fn queue_pair(&self) -> u32 {
-        self.shared.hardware.number.value()
+        self.shared.number()
     }
 
     /// The sizes of its queue pair.
     pub fn capacity(&self) -> Capacity {
         self.shared.capacity
-    }
-
-    /// Asks the card for the queue pair's state.
-    ///
-    /// # Errors
-    /// If firmware fails to answer.
-    pub fn state(&self) -> Result<QueuePairState> {
-        self.shared.state()
     }
 
     /// Posts a request and rings the doorbell.
@@ -81,7 +64,7 @@ impl<T> SendQueue<T> {
         O: Operation<T>,
         P: Payload,
     {
-        let written = self.write_request(request)?;
+        let written = self.write_request(request, true)?;
         self.ring.ring(written, 1);
         Ok(())
     }
@@ -104,45 +87,44 @@ impl<T> SendQueue<T> {
     }
 
     #[inline(always)]
-    fn write_request<O, P>(&mut self, request: Request<O, P>) -> Result<Written, Refused<P>>
+    fn write_request<O, P>(
+        &mut self,
+        request: Request<O, P>,
+        starts_batch: bool,
+    ) -> Result<Written, Refused<P>>
     where
         O: Operation<T>,
         P: Payload,
     {
         let Request { operation, payload, tag, immediate, signaled, solicited, fence } = request;
-        if O::KIND == CompletionKind::Read && !self.reads_allowed {
-            return Err(Refused::new(PostError::ReadsDisabled, payload));
-        }
-        let len = match payload.measure(&self.bounds, false) {
+        let measured = payload.measure(&self.bounds, false);
+        let len = match measured.and_then(|len| operation.check(&self.bounds, len).map(|()| len)) {
             Ok(len) => len,
             Err(error) => return Err(Refused::new(error, payload)),
         };
         let Some(vacancy) = self.ring.vacancy() else {
-            return Err(Refused::new(PostError::QueueFull { depth: self.ring.depth() }, payload));
+            return Err(Refused::new(self.bounds.full(), payload));
         };
         let signaled = signaled || vacancy.must_signal();
-        let flags = ControlFlags::new()
-            .with_always_one(true)
-            .with_signaled(signaled)
-            .with_solicited(solicited);
+        let flags = ControlFlags::pack(signaled, solicited);
         Ok(vacancy.write(
-            O::opcode(immediate.is_some()),
-            fence,
+            Announcement { opcode: O::opcode(immediate.is_some()), fence, starts_batch },
             #[inline(always)]
             |wqe| {
                 wqe.push(Control { flags, immediate: immediate.unwrap_or(0).into() });
                 operation.write(wqe);
-                Posted { tag, buffers: payload.write(wqe, false), len, kind: O::KIND, signaled }
+                let posted = Posted::new(O::KIND, tag, payload.write(wqe, false), len);
+                Posted { signaled, starts_batch, ..posted }
             },
         ))
     }
 }
 
-impl SendQueue<Rc> {
+impl<T: Connected> SendQueue<T> {
     /// Posts a plain [`Request::send`].
     ///
     /// # Errors
-    /// As for [`post`](Self::post), as do the three below.
+    /// As for [`post`](Self::post), as for all the plain requests below.
     #[inline(always)]
     pub fn send<P: Payload>(&mut self, payload: P, tag: u64) -> Result<(), Refused<P>> {
         self.post(Request::send(payload, tag))
@@ -164,7 +146,9 @@ impl SendQueue<Rc> {
     ) -> Result<(), Refused<P>> {
         self.post(Request::write(payload, to, tag))
     }
+}
 
+impl SendQueue<Rc> {
     /// Posts a plain [`Request::read`].
     #[inline(always)]
     pub fn read<P: Destination>(
@@ -175,9 +159,34 @@ impl SendQueue<Rc> {
     ) -> Result<(), Refused<P>> {
         self.post(Request::read(destination, from, tag))
     }
+
+    /// Posts a plain [`Request::compare_swap`].
+    #[inline(always)]
+    pub fn compare_swap(
+        &mut self,
+        result: Buffer,
+        at: RemoteAddress,
+        expected: u64,
+        new: u64,
+        tag: u64,
+    ) -> Result<(), Refused<Buffer>> {
+        self.post(Request::compare_swap(result, at, expected, new, tag))
+    }
+
+    /// Posts a plain [`Request::fetch_add`].
+    #[inline(always)]
+    pub fn fetch_add(
+        &mut self,
+        result: Buffer,
+        at: RemoteAddress,
+        addend: u64,
+        tag: u64,
+    ) -> Result<(), Refused<Buffer>> {
+        self.post(Request::fetch_add(result, at, addend, tag))
+    }
 }
 
-impl<T> SendBatch<'_, T> {
+impl<T: Transport> SendBatch<'_, T> {
     /// Adds a request. If it is refused, those before it still go.
     ///
     /// # Errors
@@ -188,7 +197,7 @@ impl<T> SendBatch<'_, T> {
         O: Operation<T>,
         P: Payload,
     {
-        let written = self.queue.write_request(request)?;
+        let written = self.queue.write_request(request, self.first.is_none())?;
         self.first.get_or_insert(written);
         self.count += 1;
         if u32::from(self.count) == MAX_SENDS {
@@ -196,7 +205,9 @@ impl<T> SendBatch<'_, T> {
         }
         Ok(())
     }
+}
 
+impl<T> SendBatch<'_, T> {
     #[inline(always)]
     fn ring(&mut self) {
         if let Some(first) = self.first.take() {
@@ -215,6 +226,8 @@ impl<T> Drop for SendBatch<'_, T> {
 
 impl<T> fmt::Debug for SendQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendQueue").field("queue_pair", &self.queue_pair()).finish_non_exhaustive()
+        f.debug_struct("SendQueue")
+            .field("queue_pair", &self.shared.number())
+            .finish_non_exhaustive()
     }
 }

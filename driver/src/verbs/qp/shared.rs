@@ -1,85 +1,151 @@
-//! What the two halves of a queue pair share, and its destruction.
+//! What the two halves of a queue pair share, and how it starts and stops.
 
+use std::collections::HashSet;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::net::Ipv6Addr;
+use std::sync::{Arc, Mutex};
 
-use mthca_abi::card::qp::QpState;
+use mthca_abi::card::Number;
+use mthca_abi::card::qp::{Optional, PathPort, QpContext, Service};
+use mthca_firmware_cmds::commands::Transition;
 
-use super::Capacity;
+use super::connect::REMOTE_ACCESS;
+use super::{Capacity, QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, Result};
-use crate::hca::{HardwareQp, WorkQueue};
-use crate::ring::inbox::QueueId;
+use crate::hca::HardwareQp;
+use crate::platform::sync::lock;
+use crate::ring::inbox::{Lease, Queue, QueueId, Requests};
 use crate::ring::slots::Slots;
-use crate::verbs::ProtectionDomain;
 use crate::verbs::completion::Posted;
 use crate::verbs::cq::{Reservation, SharedCq};
+use crate::verbs::srq::SharedSrq;
+use crate::verbs::{Port, ProtectionDomain, Transport};
 
-/// A queue pair's state on the card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QueuePairState {
-    /// It is not connected.
-    Init,
-    /// It sends and receives.
-    Ready,
-    /// A request has failed, and all others are flushed.
-    Error,
-}
-
+/// The card's queue pair goes before all that it names.
 pub struct SharedQp {
     pub hardware: HardwareQp,
     pub capacity: Capacity,
+    /// The fields that every transition carries.
+    pub context: QpContext,
+    pub pkey_index: u8,
+    pub qkey: u32,
+    pub groups: Mutex<HashSet<Ipv6Addr>>,
     /// The send and the receive queue.
-    pub queues: Vec<Attached>,
+    pub queues: [WorkQueue; 2],
+    pub(in crate::verbs) srq: Option<Arc<SharedSrq>>,
+    pub port: Port,
     pub domain: ProtectionDomain,
 }
 
-/// A work queue that its completion queue knows of.
-pub struct Attached {
-    id: QueueId,
-    /// Holds the posted buffers even if both the poster and the poller are dropped.
-    slots: Arc<Slots<Posted>>,
-    reservation: Reservation,
+/// Where a work queue completes.
+pub struct WorkQueue {
+    /// `None` until the completion queue is told of it.
+    id: Option<QueueId>,
+    /// Holds the posted buffers even if both the poster and the poller are dropped. A shared
+    /// receive queue holds its own.
+    slots: Option<Arc<Slots<Posted>>>,
+    reservation: Arc<Reservation>,
     cq: Arc<SharedCq>,
 }
 
-impl Attached {
-    pub fn new<R>(
-        queue: WorkQueue<R, Posted>,
-        cq: &Arc<SharedCq>,
-        reservation: Reservation,
-    ) -> (Self, R) {
-        let id = queue.polled.id;
-        cq.inbox.attach(queue.polled);
-        (Self { id, slots: queue.slots, reservation, cq: Arc::clone(cq) }, queue.ring)
+impl WorkQueue {
+    pub(in crate::verbs) fn new(cq: Arc<SharedCq>, reservation: Arc<Reservation>) -> Self {
+        Self { id: None, slots: None, reservation, cq }
+    }
+
+    fn attach(&mut self, polled: Queue<Posted>, slots: Option<Arc<Slots<Posted>>>) {
+        if let Some(id) = self.id.replace(polled.id) {
+            // A shared queue's completions from before a reset may still be waiting.
+            if slots.is_none() {
+                return;
+            }
+            self.cq.inbox.retire(id, None);
+        }
+        self.slots = slots;
+        self.cq.inbox.attach(polled);
+    }
+
+    fn outstanding(&self) -> Option<u32> {
+        self.slots.as_ref().map(|slots| slots.outstanding())
     }
 }
 
 impl SharedQp {
-    pub fn state(&self) -> Result<QueuePairState> {
-        match self.hardware.state()? {
-            QpState::Init => Ok(QueuePairState::Init),
-            QpState::ReadyToSend => Ok(QueuePairState::Ready),
-            QpState::Error => Ok(QueuePairState::Error),
-            _ => Err(Error::BadFirmwareReply("queue pair state")),
+    pub fn number(&self) -> u32 {
+        self.hardware.number.value()
+    }
+
+    /// Takes it from the reset state to the initialised one, with empty queues.
+    pub fn start<T: Transport>(mut self, psn: Option<u32>) -> Result<QueuePair<T>> {
+        let (send, mut receive) = self.hardware.work_queues();
+        let mut initial = self.context;
+        initial.path.port =
+            PathPort::new().with_number(self.port.number()).with_pkey_index(self.pkey_index);
+        initial.qkey = self.qkey.into();
+        let optional = match T::SERVICE {
+            Service::Mlx => Optional::QKEY,
+            Service::Ud => Optional::PORT | Optional::QKEY,
+            _ => Optional::PORT | REMOTE_ACCESS,
+        };
+        self.hardware.modify(Transition::Initialise, &initial, optional | Optional::PKEY_INDEX)?;
+
+        if let Some(srq) = &self.srq {
+            receive.polled.requests = Requests::Shared(Arc::clone(&srq.slots));
+            receive.polled.log_stride = srq.hardware.shape.stride.ilog2();
+            receive.polled.annex = srq.hardware.annex();
         }
+        self.queues[0].attach(send.polled, Some(send.slots));
+        self.queues[1].attach(receive.polled, self.srq.is_none().then_some(receive.slots));
+        let psn = psn.unwrap_or_else(|| self.domain.hca().random() & Number::MASK);
+        let shared = Arc::new(self);
+        Ok(QueuePair {
+            send: SendQueue::new(send.ring, &shared),
+            receive: ReceiveQueue::new(receive.ring, &shared),
+            psn,
+        })
+    }
+
+    /// Starts it again, once every request has completed.
+    pub fn restart<T: Transport>(self) -> Result<QueuePair<T>> {
+        let requests = self.queues.iter().filter_map(WorkQueue::outstanding).sum();
+        if requests > 0 {
+            return Err(Error::Outstanding { requests });
+        }
+        // A reset that fails gives the card up.
+        self.stop();
+        self.domain.hca().firmware.check_health()?;
+        self.hardware.clear()?;
+        self.start(None)
+    }
+
+    /// Returns whether the card has provably let go of its requests.
+    fn stop(&self) -> bool {
+        if self.srq.is_some() && self.queues[1].id.is_some() {
+            let left = self.hardware.leave_srq(&self.context);
+            left.unwrap_or_else(|error| tracing::warn!(%error, "cannot flush a queue pair"));
+        }
+        self.hardware.reset()
     }
 }
 
 impl Drop for SharedQp {
     fn drop(&mut self) {
         // Leaked unless the reset is seen to work, and so also by a panic on the way.
-        let posted: Vec<_> = self.queues.iter().map(|queue| Arc::clone(&queue.slots)).collect();
-        let posted = ManuallyDrop::new(posted);
-        if !self.hardware.reset() {
+        let posted = ManuallyDrop::new(self.queues.each_ref().map(|queue| queue.slots.clone()));
+        for gid in lock(&self.groups).drain() {
+            let left = self.domain.hca().detach(gid, self.number());
+            left.unwrap_or_else(|error| tracing::warn!(%error, "cannot leave a multicast group"));
+        }
+        if !self.stop() {
             tracing::error!("leaking the buffers of a queue pair that cannot be stopped");
             return;
         }
         drop(ManuallyDrop::into_inner(posted));
-        // They are only borrowed, so that the card's queue pair goes before its completion queues.
-        for queue in &mut self.queues {
-            let lease = (Arc::clone(&self.hardware.number), queue.reservation.transfer());
-            queue.cq.inbox.retire(queue.id, &queue.slots, Box::new(lease));
+        for queue in &self.queues {
+            let Some(id) = queue.id else { continue };
+            let lease: Lease =
+                Box::new((Arc::clone(&self.hardware.number), Arc::clone(&queue.reservation)));
+            queue.cq.inbox.retire(id, (queue.outstanding() != Some(0)).then_some(lease));
             queue.cq.hardware.watch.wake();
         }
     }

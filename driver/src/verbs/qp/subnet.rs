@@ -1,8 +1,6 @@
 //! QP0, which carries a port's subnet management packets. Software builds their headers.
 
 use mthca_abi::card::cq::Source;
-use mthca_abi::card::doorbell::ArmCommand;
-use mthca_abi::card::qp::{Optional, QpState, Service};
 use mthca_abi::card::wqe::{DataSegment, MlxControl, MlxFlags, WqeOpcode};
 use mthca_abi::wire::header::{
     Bth, BthOpcode, BthOperation, BthSequence, DEFAULT_PKEY, Deth, Grh, INVARIANT_CRC_SIZE, Lrh,
@@ -12,12 +10,14 @@ use mthca_abi::wire::mad::{MAD_SIZE, Smp};
 use mthca_firmware_cmds::commands::{ClosePort, Transition};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{QueuePair, QueuePairBuilder};
+use super::{QueuePair, QueuePairBuilder, QueuePairState};
 use crate::error::{Error, Result, WorkError};
 use crate::hca::QpNumber;
+use crate::ring::send::Announcement;
 use crate::verbs::completion::Posted;
+use crate::verbs::transport::Mlx;
 use crate::verbs::{
-    BufferPool, Completion, CompletionKind, CompletionQueue, Port, ProtectionDomain,
+    BufferPool, Completion, CompletionKind, CompletionQueue, Port, ProtectionDomain, Wake,
 };
 
 const DEPTH: u32 = 64;
@@ -38,7 +38,7 @@ struct Packet {
 
 /// A port's QP0. The port's link is up for as long as this lives.
 pub struct SubnetQp {
-    qp: QueuePair<()>,
+    qp: QueuePair<Mlx>,
     // Goes down once the queue pair is reset.
     _link: Link,
     cq: CompletionQueue,
@@ -60,13 +60,13 @@ impl SubnetQp {
             .send_depth(DEPTH)
             .receive_depth(DEPTH)
             .starting_psn(0)
-            .create(Service::Mlx, QpNumber::qp0(domain.hca(), port.number()), Optional::QKEY)?;
+            .build_as(QpNumber::qp0(domain.hca(), port.number()))?;
         (0..DEPTH).try_for_each(|_| -> Result<()> { Ok(qp.receive.post(pool.take()?, 0)?) })?;
 
-        qp.modify(Transition::StartReceiving)?;
+        qp.send.shared.modify(Transition::StartReceiving)?;
         domain.hca().start_link(port.number())?;
         let started = Self { qp, _link: Link(port.clone()), cq, pool };
-        started.qp.modify(Transition::StartSending)?;
+        started.qp.send.shared.modify(Transition::StartSending)?;
         Ok(started)
     }
 
@@ -84,7 +84,7 @@ impl SubnetQp {
                 Some(done) => self.finish(done)?.map_or(Ok(()), |arrival| handle(self, arrival))?,
                 None if armed => return Ok(false),
                 None => {
-                    self.cq.arm(ArmCommand::Any);
+                    self.cq.arm(Wake::Any);
                     armed = true;
                 }
             }
@@ -102,7 +102,7 @@ impl SubnetQp {
         // A packet of any other length is dropped.
         let smp = buffer.get(size_of::<Grh>()..).and_then(|bytes| Smp::read_from_bytes(bytes).ok());
         self.qp.receive.post(buffer, 0)?;
-        Ok(smp.map(|smp| Arrival { smp, source: done.source }))
+        Ok(smp.map(|smp| Arrival { smp, source: done.source() }))
     }
 
     /// Sends `smp` to the LID in `to`, by its service level and from its path bits. If the queue is
@@ -122,37 +122,32 @@ impl SubnetQp {
             .with_vl15(true)
             .with_service_level(to.service_level())
             .with_keep_source_lid(to.lid() == PERMISSIVE_LID);
-        let written = vacancy.write(WqeOpcode::Send, false, |wqe| {
-            let (address, key) = (buffer.address(), buffer.local_key());
-            wqe.push(MlxControl { flags, destination_lid: to.lid().into(), variant_crc: 0.into() });
-            wqe.push(DataSegment::new(address, HEADERS_LEN, key));
-            wqe.push(DataSegment::new(address + u64::from(HEADERS_LEN), MAD_SIZE as u32, key));
-            wqe.push_inline(&[0; INVARIANT_CRC_SIZE]);
-            Posted {
-                tag: 0,
-                buffers: buffer.into(),
-                len: 0,
-                kind: CompletionKind::Send,
-                signaled: true,
-            }
-        });
+        let written = vacancy.write(
+            Announcement { opcode: WqeOpcode::Send, fence: false, starts_batch: true },
+            |wqe| {
+                let (address, key) = (buffer.address(), buffer.local_key());
+                wqe.push(MlxControl {
+                    flags,
+                    destination_lid: to.lid().into(),
+                    variant_crc: 0.into(),
+                });
+                wqe.push(DataSegment::new(address, HEADERS_LEN, key));
+                wqe.push(DataSegment::new(address + u64::from(HEADERS_LEN), MAD_SIZE as u32, key));
+                wqe.push_inline(&[0; INVARIANT_CRC_SIZE]);
+                Posted::new(CompletionKind::Send, 0, buffer.into(), 0)
+            },
+        );
         self.qp.send.ring.ring(written, 1);
         Ok(())
     }
 
     fn recover(&self, error: WorkError) -> Result<()> {
         tracing::warn!(%error, "a request on QP0 has failed");
-        match self.qp.receive.shared().hardware.state()? {
-            QpState::ReadyToSend => Ok(()),
-            QpState::SendQueueError => self.qp.modify(Transition::ResumeAfterError),
+        match self.qp.send.state()? {
+            QueuePairState::Ready => Ok(()),
+            QueuePairState::SendError => self.qp.send.shared.modify(Transition::ResumeAfterError),
             _ => Err(Error::Work(error)),
         }
-    }
-}
-
-impl QueuePair<()> {
-    fn modify(&self, transition: Transition) -> Result<()> {
-        self.receive.shared().hardware.modify(transition, &self.context, Optional::empty())
     }
 }
 

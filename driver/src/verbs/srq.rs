@@ -1,0 +1,200 @@
+//! Shared receive queues.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, Weak};
+
+use mthca_abi::card::query::Capabilities;
+
+use super::completion::Posted;
+use super::cq::{Reservation, SharedCq};
+use super::payload::Bounds;
+use super::qp::receive_shape;
+use super::receiving::{self, Post, ReceiveBatch, Receiver};
+use super::{Destination, ProtectionDomain, Rc, Transport, Ud};
+use crate::error::{Refused, Result, within};
+use crate::hca::{HardwareSrq, QueueShape};
+use crate::platform::sync::lock;
+use crate::ring::shared_receive::SharedReceiveRing;
+use crate::ring::shared_slots::{SharedProducer, SharedSlots};
+
+/// Receives for any number of queue pairs of transport `T`. Each completes on the completion queue
+/// of the queue pair whose message took it, and those may be polled on different threads.
+///
+/// The receives that no message took are dropped, without a completion, once this and its queue
+/// pairs have been.
+///
+/// ```
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+/// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+/// let mut srq = pd.rc_shared_receive_queue(128, 1)?;
+/// let one = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
+/// let other = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
+/// let ends = (one.endpoint()?, other.endpoint()?);
+/// let ((mut tx, _), _other) = (one.connect(ends.1)?, other.connect(ends.0)?);
+///
+/// srq.post(pd.buffer(64)?, 7)?;
+/// tx.post(mthca::Request::send(mthca::Inline(b"ping"), 1).unsignaled())?;
+/// let done = cq.wait(TIMEOUT)?.unwrap();
+/// assert_eq!((done.tag, done.queue_pair), (7, ends.1.queue_pair));
+/// # Ok(()) }
+/// ```
+pub struct SharedReceiveQueue<T> {
+    ring: SharedReceiveRing<Posted>,
+    bounds: Bounds,
+    pub(super) shared: Arc<SharedSrq>,
+    transport: PhantomData<T>,
+}
+
+/// The part that its queue pairs keep alive.
+pub(super) struct SharedSrq {
+    pub hardware: HardwareSrq,
+    pub slots: Arc<SharedSlots<Posted>>,
+    depth: u32,
+    /// By the number of the completion queue, which none of them outlives.
+    reservations: Mutex<HashMap<u32, Weak<Reservation>>>,
+    pub domain: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// A queue for at least `depth` receives of up to `segments` buffers each, which
+    /// [`Rc`] queue pairs can [share](crate::QueuePairBuilder::shared_receive_queue).
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`](crate::Error::OverLimit) for a size beyond the card's
+    /// [`Limits`](crate::Limits), [`Error::Exhausted`](crate::Error::Exhausted) if it has no room
+    /// for another, and [`Error::Unsupported`](crate::Error::Unsupported) with old firmware.
+    pub fn rc_shared_receive_queue(
+        &self,
+        depth: u32,
+        segments: u32,
+    ) -> Result<SharedReceiveQueue<Rc>> {
+        SharedReceiveQueue::new(self, depth, segments)
+    }
+
+    /// The same for [`Ud`] queue pairs.
+    ///
+    /// # Errors
+    /// As for [`rc_shared_receive_queue`](Self::rc_shared_receive_queue).
+    pub fn ud_shared_receive_queue(
+        &self,
+        depth: u32,
+        segments: u32,
+    ) -> Result<SharedReceiveQueue<Ud>> {
+        SharedReceiveQueue::new(self, depth, segments)
+    }
+}
+
+impl<T: Transport> SharedReceiveQueue<T> {
+    fn new(domain: &ProtectionDomain, depth: u32, segments: u32) -> Result<Self> {
+        let (hca, limits) = (domain.hca(), &domain.hca().limits);
+        limits.require(Capabilities::SRQ, "shared receive queues")?;
+        within("a shared receive queue depth", depth, limits.shared_receive_depth)?;
+        // One WQE always stays unposted.
+        let wqes = (depth.max(1) + 1).next_power_of_two();
+        let depth = (wqes - 1).min(limits.shared_receive_depth);
+        let shape = receive_shape::<T>(depth, segments, limits.shared_receive_segments)?;
+        let shape = QueueShape { capacity: depth + 1, ..shape };
+
+        let producer = SharedProducer::new(shape.capacity);
+        let slots = producer.slots();
+        let (hardware, ring) =
+            HardwareSrq::create(hca, domain.number(), shape, T::DATAGRAM, producer)?;
+        let shared = SharedSrq {
+            hardware,
+            slots,
+            depth,
+            reservations: Mutex::default(),
+            domain: domain.clone(),
+        };
+        let bounds = Bounds::new(domain, depth, shape.segments);
+        Ok(Self { ring, bounds, shared: Arc::new(shared), transport: PhantomData })
+    }
+
+    /// The number by which events name it.
+    pub fn number(&self) -> u32 {
+        self.shared.hardware.number()
+    }
+
+    /// The receives that can be posted and not yet polled, which may be more than was asked for.
+    pub fn depth(&self) -> u32 {
+        self.shared.depth
+    }
+
+    /// The buffers that one receive can have.
+    pub fn segments(&self) -> u32 {
+        self.bounds.segments
+    }
+
+    /// Asks for one [`Event::SharedReceiveQueueLow`](crate::Event::SharedReceiveQueueLow) when a
+    /// message leaves fewer than `limit` receives. 0 takes the request back.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`](crate::Error::OverLimit) beyond its depth.
+    pub fn arm(&self, limit: u32) -> Result<()> {
+        let limit = within("a shared receive queue's low mark", limit, self.depth())?;
+        self.shared.hardware.arm(limit as u16)
+    }
+
+    /// As [`ReceiveQueue::post`](crate::ReceiveQueue::post).
+    ///
+    /// # Errors
+    /// A [`PostError`](crate::PostError), with `destination`.
+    #[inline(always)]
+    pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
+        receiving::post(self, destination, tag)
+    }
+
+    /// As [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
+    #[inline(always)]
+    pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
+        post(&mut ReceiveBatch::new(self))
+    }
+}
+
+impl<T: Transport> Receiver for SharedReceiveQueue<T> {}
+
+impl<T: Transport> Post for SharedReceiveQueue<T> {
+    type Ring = SharedReceiveRing<Posted>;
+    const DATAGRAM: bool = T::DATAGRAM;
+
+    #[inline(always)]
+    fn parts(&mut self) -> (&mut Self::Ring, &Bounds) {
+        (&mut self.ring, &self.bounds)
+    }
+}
+
+impl SharedSrq {
+    /// Room in `cq` for all its receives, which its queue pairs there share.
+    pub fn reserve(&self, cq: &SharedCq, overcommit: bool) -> Result<Arc<Reservation>> {
+        let mut reservations = lock(&self.reservations);
+        let room = reservations.entry(cq.hardware.number()).or_default();
+        if let Some(room) = room.upgrade() {
+            return Ok(room);
+        }
+        let reservation = cq.reserve(self.depth, overcommit)?;
+        *room = Arc::downgrade(&reservation);
+        Ok(reservation)
+    }
+}
+
+impl Drop for SharedSrq {
+    fn drop(&mut self) {
+        // Leaked unless the card is seen to let go, and so also by a panic on the way.
+        let posted = ManuallyDrop::new(Arc::clone(&self.slots));
+        if self.hardware.disable() {
+            drop(ManuallyDrop::into_inner(posted));
+        } else {
+            tracing::error!("leaking the buffers of a shared receive queue that cannot be stopped");
+        }
+    }
+}
+
+impl<T> fmt::Debug for SharedReceiveQueue<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = self.shared.hardware.number();
+        f.debug_struct("SharedReceiveQueue").field("number", &number).finish_non_exhaustive()
+    }
+}
