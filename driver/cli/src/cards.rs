@@ -1,4 +1,4 @@
-//! The `--device` flag, and opening what it names.
+//! The `--device` and `--intx` flags, and opening the cards.
 
 use std::path::Path;
 use std::str::FromStr;
@@ -14,6 +14,9 @@ pub struct Selection {
     /// for two cards
     #[arg(long = "device", value_name = "DEV", default_value = "sim")]
     targets: Vec<Target>,
+    /// Use the interrupt line even if MSI-X would work
+    #[arg(long)]
+    intx: bool,
 }
 
 #[derive(Clone)]
@@ -47,27 +50,45 @@ impl Selection {
         matches!(self.targets[..], [Target::Pci(_)])
     }
 
-    pub fn open(&self, options: &OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
+    pub fn open(&self, options: OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
+        self.open_with(options, pcap, |_| Ok(()))
+    }
+
+    /// Shows each card to `opened` before the next is opened.
+    pub fn open_with(
+        &self,
+        options: OpenOptions,
+        pcap: Option<&Path>,
+        opened: impl FnMut(&Device) -> mthca::Result<()>,
+    ) -> Result<Cards> {
+        let options = &options.intx(self.intx);
         match (&self.targets[..], pcap) {
-            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap),
+            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap, opened),
             (&[Target::Simulated(a), Target::Simulated(b)], _) => {
-                Cards::simulate([a, b], options, pcap)
+                Cards::simulate([a, b], options, pcap, opened)
             }
             ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
             (_, Some(_)) => {
                 Err("--pcap needs simulated cards: a real card shows no packets".into())
             }
-            ([Target::Pci(a)], None) => Cards::real(&[a], options),
-            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options),
+            ([Target::Pci(a)], None) => Cards::real(&[a], options, opened),
+            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options, opened),
             _ => Err("a real card cannot be cabled to a simulated one".into()),
         }
     }
 }
 
 impl Cards {
-    fn real(addresses: &[&String], options: &OpenOptions) -> Result<Self> {
+    fn real(
+        addresses: &[&String],
+        options: &OpenOptions,
+        mut opened: impl FnMut(&Device) -> mthca::Result<()>,
+    ) -> Result<Self> {
         let open = |address: &&String| {
-            options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
+            let device =
+                options.open(address).map_err(|error| format!("cannot open {address}: {error}"))?;
+            opened(&device)?;
+            Ok(device)
         };
         let devices = addresses.iter().map(open).collect::<Result<_>>()?;
         Ok(Self { devices, names: addresses.iter().copied().cloned().collect(), fabric: None })
@@ -77,8 +98,9 @@ impl Cards {
         models: [sim::Model; 2],
         options: &OpenOptions,
         pcap: Option<&Path>,
+        mut opened: impl FnMut(&Device) -> mthca::Result<()>,
     ) -> Result<Self> {
-        let builder = Fabric::builder().card(models[0]).card(models[1]);
+        let builder = Fabric::builder().card(models[0]).card(models[1]).both_ports();
         let fabric = match pcap {
             Some(path) => builder
                 .pcap(path)
@@ -86,9 +108,12 @@ impl Cards {
                 .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
             None => builder.build()?,
         };
-        let cards = (0..).map_while(|index| fabric.card(index));
-        let devices =
-            cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;
+        let mut devices = Vec::new();
+        for card in (0..).map_while(|index| fabric.card(index)) {
+            let device = options.open_simulated(&card)?;
+            opened(&device)?;
+            devices.push(device);
+        }
         let names = models.iter().map(|model| format!("sim:{model}")).collect();
         Ok(Self { devices, names, fabric: Some(fabric) })
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use mthca::{Device, OpenOptions};
+use mthca::{Device, Interrupt, OpenOptions};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let cards = args.cards.open(&OpenOptions::new(), None)?;
+    let cards = args.cards.open(OpenOptions::new(), None)?;
     let described = cards.names.iter().zip(&cards.devices).map(|(name, card)| describe(name, card));
     let described: Vec<Value> = described.collect::<Result<_>>()?;
     let (heading, simulated) = (cards.heading(), cards.are_simulated());
@@ -60,18 +60,23 @@ fn describe(name: &str, device: &Device) -> Result<Value> {
         "firmware": info.firmware_version.to_string(),
         "board_id": info.board_id,
         "node_guid": format!("{:#018x}", info.node_guid),
+        "interrupt": if info.interrupt == Interrupt::Intx { "INTx" } else { "MSI-X" },
         "limits": {
             "queue_pairs": limits.queue_pairs,
             "completion_queues": limits.completion_queues,
+            "shared_receive_queues": limits.shared_receive_queues,
             "protection_domains": limits.protection_domains,
             "memory_keys": limits.memory_keys,
             "queue_depth": limits.queue_depth,
+            "shared_receive_depth": limits.shared_receive_depth,
             "completion_depth": limits.completion_depth,
             "segments": limits.segments,
             "inline_len": limits.inline_len,
             "message_len": limits.message_len,
             "read_depth": limits.read_depth,
             "responder_depth": limits.responder_depth,
+            "multicast_groups": limits.multicast_groups,
+            "multicast_members": limits.multicast_members,
         },
         "ports": (1..=limits.ports).map(port).collect::<Result<Vec<Value>>>()?,
     }))

@@ -1,6 +1,7 @@
 //! The `mthca` command. It uses the library's public API only.
 
 mod cards;
+mod events;
 mod info;
 mod pingpong;
 mod sim;
@@ -27,8 +28,10 @@ struct Cli {
 enum Command {
     /// Open a card and show its identity, limits and ports
     Info(info::Args),
-    /// Bounce messages over a reliable connection, check every byte and show the latency
+    /// Bounce messages between two cards, check every byte and show the latency
     Pingpong(pingpong::Args),
+    /// Open a card and print its events as they come, until interrupted
+    Events(events::Args),
     /// Serve simulated cards over vfio-user, for QEMU
     Sim(sim::Args),
 }
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match &cli.command {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sim(args) => sim::run(args),
     };
     match outcome {

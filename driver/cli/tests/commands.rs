@@ -1,7 +1,11 @@
 //! The commands, run as a user would.
 
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
+use mthca::sim::Model;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 fn mthca(arguments: &str) -> Output {
@@ -18,22 +22,93 @@ fn json(arguments: &str) -> Value {
     serde_json::from_str(&stdout(&format!("{arguments} --json"))).unwrap()
 }
 
-#[test]
-fn pingpong_checks_every_byte_at_every_size_on_both_models() {
-    let sizes = [0, 1, 28, 29, 1023, 1024, 1025, 4096, 65_537, 1 << 20, 8 << 20];
-    for (model, size) in ["sinai", "arbel"].into_iter().flat_map(|m| sizes.map(|size| (m, size))) {
-        let report = json(&format!("pingpong --device sim:{model} --size {size} --iters 5"));
-        assert_eq!(report["simulated"], true);
-        assert_eq!(report["iterations"], 5);
-        assert_eq!(report["verified_bytes"], 2 * 5 * size);
-        let latency = ["min", "p50", "max"].map(|key| report["latency_ns"][key].as_u64().unwrap());
-        assert!(latency.is_sorted() && latency[0] > 0, "{report}");
+const TRANSPORTS: [&str; 3] = ["rc", "uc", "ud"];
+
+fn on_every_model_and_transport(test: impl Fn(Model, &str)) {
+    for &model in Model::ALL {
+        TRANSPORTS.into_iter().for_each(|transport| test(model, transport));
     }
 }
 
 #[test]
+fn pingpong_checks_every_byte_at_every_size() {
+    on_every_model_and_transport(|model, transport| {
+        let sizes: &[u64] = match transport {
+            "ud" => &[0, 1, 28, 29, 60, 61, 1025, 2048],
+            _ => &[0, 1, 28, 29, 1023, 1024, 1025, 4096, 65_537, 1 << 20, 8 << 20],
+        };
+        for &size in sizes {
+            let report = json(&format!(
+                "pingpong --device sim:{model} --transport {transport} --size {size} --iters 5"
+            ));
+            assert_eq!(report["simulated"], true);
+            assert_eq!(report["transport"], transport);
+            assert_eq!(report["iterations"], 5);
+            assert_eq!(report["verified_bytes"], 2 * 5 * size);
+            let latency =
+                ["min", "p50", "max"].map(|key| report["latency_ns"][key].as_u64().unwrap());
+            assert!(latency.is_sorted() && latency[0] > 0, "{report}");
+        }
+    });
+}
+
+#[test]
+fn pingpong_runs_on_the_last_port_with_intx() {
+    on_every_model_and_transport(|model, transport| {
+        let port = if model == Model::Sinai { 1 } else { 2 };
+        let report = json(&format!(
+            "pingpong --device sim:{model} --transport {transport} --ib-port {port} --intx --iters 300"
+        ));
+        let default_size = if transport == "ud" { 1024 } else { 4096 };
+        assert_eq!(report["verified_bytes"], 2 * 300 * default_size);
+    });
+}
+
+#[test]
+fn info_names_the_interrupt() {
+    for model in Model::ALL {
+        for (flag, interrupt) in [("", "MSI-X"), ("--intx", "INTx")] {
+            let report = json(&format!("info --device sim:{model} {flag}"));
+            assert_eq!(report["devices"][0]["interrupt"], interrupt);
+        }
+    }
+}
+
+/// Reads events until the first card's port is active, and then interrupts the command.
+fn watch_activation(arguments: &str) {
+    let mut child = Command::new(env!("CARGO_BIN_EXE_mthca"))
+        .args(arguments.split_whitespace())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let active = lines.any(|line| line.unwrap().ends_with("card 0: port 1 is active"));
+    let interrupted = Instant::now();
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    assert!(child.wait().unwrap().success() && active, "{arguments}");
+    assert!(interrupted.elapsed() < Duration::from_secs(20), "{arguments}");
+}
+
+#[test]
+fn events_are_printed_as_they_come_until_an_interrupt() {
+    for model in Model::ALL {
+        for flag in ["", "--intx"] {
+            watch_activation(&format!("events --device sim:{model} --timeout 60 {flag}"));
+        }
+    }
+}
+
+#[test]
+fn events_end_at_the_count_or_the_timeout() {
+    let event = json("events --count 1 --timeout 60");
+    assert_eq!((&event["simulated"], &event["device"]), (&true.into(), &"sim:sinai".into()));
+    assert!(event["event"].as_str().unwrap().starts_with("port 1"), "{event}");
+    assert_eq!(stdout("events --no-subnet-manager --timeout 1 --json"), "");
+}
+
+#[test]
 fn the_first_line_says_that_the_cards_are_simulated() {
-    for command in ["pingpong", "info"] {
+    for command in ["pingpong", "info", "events --count 1 --timeout 60"] {
         assert!(
             stdout(command).starts_with("Simulated cards, not hardware: sim:sinai and sim:sinai\n")
         );
@@ -42,21 +117,29 @@ fn the_first_line_says_that_the_cards_are_simulated() {
 
 #[test]
 fn two_device_flags_cable_two_models() {
-    let report = json("pingpong --device sim:sinai --device sim:arbel --iters 3");
-    assert_eq!(report["devices"], serde_json::json!(["sim:sinai", "sim:arbel"]));
-    assert_eq!(report["verified_bytes"], 2 * 3 * 4096);
+    on_every_model_and_transport(|model, transport| {
+        let report = json(&format!(
+            "pingpong --device sim:arbel --device sim:{model} --transport {transport} --size 2000 --iters 3"
+        ));
+        assert_eq!(report["devices"], serde_json::json!(["sim:arbel", format!("sim:{model}")]));
+        assert_eq!(report["verified_bytes"], 2 * 3 * 2000);
+    });
 }
 
 #[test]
 fn info_gives_the_real_cards_figures() {
-    let report = json("info --device sim:sinai --device sim:arbel");
-    let cards = [("MT25204", 1), ("MT25208", 2)];
-    for (device, (part, ports)) in report["devices"].as_array().unwrap().iter().zip(cards) {
+    for (model, part, ports, depth, segments) in [
+        ("sinai", "MT25204", 1, 16384, 27),
+        ("arbel", "MT25208", 2, 16384, 27),
+        ("tavor", "MT23108", 2, 65535, 59),
+        ("arbel-compat", "MT25208", 2, 65535, 59),
+    ] {
+        let device = &json(&format!("info --device sim:{model}"))["devices"][0];
         assert_eq!(device["part_number"], part);
         assert_eq!(device["ports"].as_array().unwrap().len(), ports);
-        assert_eq!(device["limits"]["queue_depth"], 16384);
+        assert_eq!(device["limits"]["queue_depth"], depth);
         assert_eq!(device["limits"]["completion_depth"], 131_071);
-        assert_eq!(device["limits"]["segments"], 27);
+        assert_eq!(device["limits"]["segments"], segments);
     }
 }
 
@@ -84,6 +167,11 @@ fn mistakes_are_errors_that_name_the_cause() {
         ("pingpong --device ffffffff:ff:1f.7 --pcap x 127.0.0.1", "--pcap needs simulated cards"),
         ("pingpong --pcap /dev/null/x", "cannot write /dev/null/x"),
         ("pingpong --size 2147483648", "beyond the limit of 2147483647"),
+        ("pingpong --transport ud --size 2049", "2049 bytes is beyond the port's MTU of 2048"),
+        ("pingpong --transport xrc", "rc, uc, ud"),
+        ("events --device ffffffff:ff:1f.7", "there is no PCI device"),
+        ("events --count 0", "--count"),
+        ("events --no-subnet-manager --count 1 --timeout 1 --json", "0 of 1 events came in 1s"),
         ("pingpong --iters 0", "--iters"),
         ("pingpong --mtu 4096", "256, 512, 1024 or 2048"),
         ("pingpong --ib-port 2", "there is no port 2"),

@@ -3,14 +3,12 @@
 use std::time::{Duration, Instant};
 
 use mthca::{
-    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, ConnectOptions, Device,
-    Endpoint, GlobalRoute, Inline, Mtu, QueuePair, Rc, ReceiveQueue, Request, SendQueue,
+    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, Device, Endpoint, Inline, Mtu,
 };
 
+use super::queues::{DEPTH, Pair, Queues, Transport};
 use crate::Result;
 
-/// Of each queue. The next message can come while the last is being checked.
-const DEPTH: u32 = 2;
 /// A wait that is longer than this sleeps instead.
 const SPIN_TIME: Duration = Duration::from_millis(1);
 
@@ -22,6 +20,7 @@ pub enum Role {
 
 #[derive(Clone, Copy)]
 pub struct Settings {
+    pub transport: Transport,
     pub size: usize,
     pub mtu: Mtu,
     pub ib_port: u8,
@@ -29,7 +28,7 @@ pub struct Settings {
 }
 
 pub struct Unconnected {
-    qp: QueuePair<Rc>,
+    qp: Pair,
     cq: CompletionQueue,
     pool: BufferPool,
     role: Role,
@@ -37,8 +36,7 @@ pub struct Unconnected {
 }
 
 pub struct End {
-    tx: SendQueue<Rc>,
-    rx: ReceiveQueue,
+    queues: Queues,
     cq: CompletionQueue,
     pool: BufferPool,
     sending: u32,
@@ -51,13 +49,16 @@ pub struct End {
 impl Unconnected {
     pub fn new(device: &Device, role: Role, settings: Settings) -> Result<Self> {
         let (port, pd) = (device.port(settings.ib_port)?, device.protection_domain()?);
-        let mut pool = pd.buffer_pool(2 * DEPTH as usize, settings.size)?;
+        let pool = pd.buffer_pool(2 * DEPTH as usize, settings.size)?;
         let cq = device.completion_queue(2 * DEPTH)?;
-        let mut qp = pd.rc_queue_pair(&port, &cq).send_depth(DEPTH).receive_depth(DEPTH).build()?;
-        for _ in 0..DEPTH {
-            qp.receive_queue().post(pool.take()?, 0)?;
+        let qp = Pair::new(settings.transport, pd, &port, &cq)?;
+        // The subnet manager sets the MTU.
+        let (size, mtu) = (settings.size, port.wait_active(settings.timeout)?.mtu.bytes());
+        if settings.transport == Transport::Ud && size > mtu as usize {
+            return Err(
+                format!("a datagram of {size} bytes is beyond the port's MTU of {mtu}").into()
+            );
         }
-        port.wait_active(settings.timeout)?;
         Ok(Self { qp, cq, pool, role, settings })
     }
 
@@ -67,13 +68,12 @@ impl Unconnected {
     }
 
     pub fn connect(self, peer: Endpoint) -> Result<End> {
-        let Self { qp, cq, pool, role, settings } = self;
-        let mut options = ConnectOptions::new().mtu(settings.mtu);
-        if !peer.gid.is_unspecified() {
-            options = options.global_route(GlobalRoute { hop_limit: 1, ..GlobalRoute::default() });
+        let Self { qp, cq, mut pool, role, settings } = self;
+        let mut queues = qp.connect(peer, settings.mtu)?;
+        for _ in 0..DEPTH {
+            queues.post_receive(pool.take()?)?;
         }
-        let (tx, rx) = qp.connect_with(peer, &options)?;
-        Ok(End { tx, rx, cq, pool, sending: 0, arrived: None, role, settings })
+        Ok(End { queues, cq, pool, sending: 0, arrived: None, role, settings })
     }
 }
 
@@ -90,11 +90,10 @@ impl End {
 
     /// The round goes along as immediate data, which tells the peer that it can check the bytes.
     pub fn send(&mut self, message: Buffer, round: u64) -> Result<()> {
-        if message.len() <= self.tx.capacity().inline_len as usize {
-            let request = Request::send(Inline(&message), round).immediate(round as u32);
-            self.tx.post(request).map_err(|refused| refused.error)?;
+        if message.len() <= self.queues.inline_len() {
+            self.queues.send(Inline(&message), round as u32)?;
         } else {
-            self.tx.post(Request::send(message, round).immediate(round as u32))?;
+            self.queues.send(message, round as u32)?;
         }
         self.sending += 1;
         Ok(())
@@ -119,11 +118,11 @@ impl End {
                 return Err(format!("message {round} is wrong at byte {offset}").into());
             }
         }
-        self.rx.post(buffer, 0)?;
+        self.queues.post_receive(buffer)?;
         Ok(if immediate.is_some() { size as u64 } else { 0 })
     }
 
-    /// Waits until the peer has acknowledged everything.
+    /// Waits until every send has completed.
     pub fn finish(&mut self) -> Result<()> {
         self.wait_while(|end| end.sending > 0)
     }
@@ -149,7 +148,11 @@ impl End {
             }
         }
         let timeout = self.settings.timeout;
-        let silent = || format!("the peer sent nothing for {timeout:?}; is its --iters the same?");
+        let silent = || {
+            format!(
+                "the peer sent nothing for {timeout:?}; are its --transport and --iters the same?"
+            )
+        };
         Ok(self.cq.wait(timeout)?.ok_or_else(silent)?)
     }
 }

@@ -1,4 +1,4 @@
-//! Swapping addresses over TCP, in ibv_rc_pingpong's protocol.
+//! Swapping addresses over TCP, in the protocol of ibv_rc_pingpong and its UC and UD siblings.
 //!
 //! The client sends its address, the server connects and answers with its own, and the client
 //! connects and says `done`. An address is `LID:QPN:PSN:GID` in fixed-width hex, and a NUL.

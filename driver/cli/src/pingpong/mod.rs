@@ -2,6 +2,7 @@
 
 mod end;
 mod exchange;
+mod queues;
 mod report;
 
 use std::path::PathBuf;
@@ -11,11 +12,13 @@ use mthca::{Device, Mtu, OpenOptions};
 
 use self::end::{Role, Settings, Unconnected};
 use self::exchange::Rendezvous;
+use self::queues::Transport;
 use self::report::Report;
 use crate::Result;
 use crate::cards::Selection;
 
-/// The defaults are those of ibv_rc_pingpong, which can be the other end.
+/// The defaults are those of ibv_rc_pingpong, ibv_uc_pingpong and ibv_ud_pingpong, which
+/// can be the other end.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -25,13 +28,16 @@ pub struct Args {
     /// With one real card: the TCP port on which the two ends swap addresses [default: 18515]
     #[arg(long, value_name = "TCP_PORT")]
     port: Option<u16>,
-    /// Bytes in each message
-    #[arg(long, default_value_t = 4096)]
-    size: usize,
+    /// The kind of queue pair
+    #[arg(long, value_enum, default_value_t = Transport::Rc)]
+    transport: Transport,
+    /// Bytes in each message [default: 4096, or 1024 for ud]
+    #[arg(long)]
+    size: Option<usize>,
     /// Round trips
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
     iters: u64,
-    /// The path's MTU: 256, 512, 1024 or 2048
+    /// The MTU of an rc or uc connection: 256, 512, 1024 or 2048
     #[arg(long, default_value = "1024", value_parser = parse_mtu)]
     mtu: Mtu,
     /// The InfiniBand port to use on each card
@@ -53,7 +59,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let timeout = Duration::from_secs(args.timeout.into());
-    let settings = Settings { size: args.size, mtu: args.mtu, ib_port: args.ib_port, timeout };
+    let size = args.size.unwrap_or(if args.transport == Transport::Ud { 1024 } else { 4096 });
+    let settings =
+        Settings { transport: args.transport, size, mtu: args.mtu, ib_port: args.ib_port, timeout };
     let rendezvous = if args.cards.is_one_real_card() {
         Some(Rendezvous::new(args.host.as_deref(), args.port)?)
     } else if args.host.is_some() || args.port.is_some() {
@@ -66,8 +74,8 @@ pub fn run(args: &Args) -> Result<()> {
 
     let cards = args
         .cards
-        .open(&OpenOptions::new().subnet_manager(!args.no_subnet_manager), args.pcap.as_deref())?;
-    let mut report = Report::new(&cards, args.size, args.iters)?;
+        .open(OpenOptions::new().subnet_manager(!args.no_subnet_manager), args.pcap.as_deref())?;
+    let mut report = Report::new(&cards, args.transport, size, args.iters)?;
     let outcome = match rendezvous {
         Some(rendezvous) => one_end(&cards.devices[0], rendezvous, settings, &mut report),
         None => both_ends(&cards.devices, settings, &mut report),

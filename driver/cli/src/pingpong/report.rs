@@ -6,12 +6,14 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde_json::{Map, Value, json};
 
+use super::queues::Transport;
 use crate::Result;
 use crate::cards::Cards;
 
 pub struct Report {
     pub iterations: u64,
     pub verified_bytes: u64,
+    transport: Transport,
     size: usize,
     /// Half of each round trip, in nanoseconds.
     latency: Histogram<u64>,
@@ -21,10 +23,11 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(cards: &Cards, size: usize, iterations: u64) -> Result<Self> {
+    pub fn new(cards: &Cards, transport: Transport, size: usize, iterations: u64) -> Result<Self> {
         Ok(Self {
             iterations,
             verified_bytes: 0,
+            transport,
             size,
             latency: Histogram::new_with_max(u64::MAX, 3)?,
             heading: cards.heading(),
@@ -59,6 +62,7 @@ impl Report {
             let report = json!({
                 "simulated": self.simulated,
                 "devices": self.devices,
+                "transport": self.transport.to_string(),
                 "size": self.size,
                 "iterations": self.iterations,
                 "verified_bytes": self.verified_bytes,
@@ -68,7 +72,11 @@ impl Report {
         }
 
         writeln!(out, "{}", self.heading)?;
-        write!(out, "{} round trips of {} bytes; ", self.iterations, self.size)?;
+        write!(
+            out,
+            "{} round trips of {} bytes over {}; ",
+            self.iterations, self.size, self.transport
+        )?;
         match (self.verified_bytes, self.size) {
             (0, 1..) => writeln!(out, "only lengths were checked, as the peer is not mthca")?,
             (bytes, _) => writeln!(out, "{bytes} bytes verified")?,

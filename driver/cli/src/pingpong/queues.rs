@@ -1,0 +1,123 @@
+//! A queue pair whose transport is chosen at run time.
+
+use std::fmt;
+
+use mthca::{
+    AddressHandle, Buffer, CompletionQueue, ConnectOptions, Endpoint, GlobalRoute, Mtu, Path,
+    Payload, Port, ProtectionDomain, QueuePair, QueuePairBuilder, Rc, ReceiveQueue, Request,
+    SendQueue, Uc, Ud,
+};
+
+/// Of each queue. The next message can come while the last is being checked.
+pub const DEPTH: u32 = 2;
+/// That of ibv_ud_pingpong.
+const QKEY: u32 = 0x1111_1111;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Transport {
+    /// Reliable connected
+    Rc,
+    /// Unreliable connected
+    Uc,
+    /// Unreliable datagrams, each of at most the port's MTU
+    Ud,
+}
+
+pub enum Pair {
+    Rc(QueuePair<Rc>),
+    Uc(QueuePair<Uc>),
+    Ud(QueuePair<Ud>, ProtectionDomain, Port),
+}
+
+/// A [`Pair`] that knows its peer.
+pub enum Queues {
+    Rc(SendQueue<Rc>, ReceiveQueue<Rc>),
+    Uc(SendQueue<Uc>, ReceiveQueue<Uc>),
+    Ud { tx: SendQueue<Ud>, rx: ReceiveQueue<Ud>, path: AddressHandle, peer: u32 },
+}
+
+impl Pair {
+    pub fn new(
+        transport: Transport,
+        pd: ProtectionDomain,
+        port: &Port,
+        cq: &CompletionQueue,
+    ) -> mthca::Result<Self> {
+        fn build<T: mthca::Transport>(qp: QueuePairBuilder<T>) -> mthca::Result<QueuePair<T>> {
+            qp.send_depth(DEPTH).receive_depth(DEPTH).build()
+        }
+        Ok(match transport {
+            Transport::Rc => Self::Rc(build(pd.rc_queue_pair(port, cq))?),
+            Transport::Uc => Self::Uc(build(pd.uc_queue_pair(port, cq))?),
+            Transport::Ud => {
+                Self::Ud(build(pd.ud_queue_pair(port, cq).qkey(QKEY))?, pd, port.clone())
+            }
+        })
+    }
+
+    pub fn endpoint(&self) -> mthca::Result<Endpoint> {
+        match self {
+            Self::Rc(qp) => qp.endpoint(),
+            Self::Uc(qp) => qp.endpoint(),
+            Self::Ud(qp, ..) => qp.endpoint(),
+        }
+    }
+
+    /// A peer that gives its GID is asking for a global route.
+    pub fn connect(self, peer: Endpoint, mtu: Mtu) -> mthca::Result<Queues> {
+        let (mut options, mut path) = (ConnectOptions::new().mtu(mtu), Path::to(peer.lid));
+        if !peer.gid.is_unspecified() {
+            let route = GlobalRoute { hop_limit: 1, ..GlobalRoute::default() };
+            (options, path) = (options.global_route(route), path.global_route(peer.gid, route));
+        }
+        match self {
+            Self::Rc(qp) => qp.connect_with(peer, &options).map(|(tx, rx)| Queues::Rc(tx, rx)),
+            Self::Uc(qp) => qp.connect_with(peer, &options).map(|(tx, rx)| Queues::Uc(tx, rx)),
+            Self::Ud(qp, pd, port) => {
+                let (path, (tx, rx)) = (pd.address_handle(&port, &path)?, qp.activate()?);
+                Ok(Queues::Ud { tx, rx, path, peer: peer.queue_pair })
+            }
+        }
+    }
+}
+
+impl Queues {
+    pub fn inline_len(&self) -> usize {
+        let capacity = match self {
+            Self::Rc(tx, _) => tx.capacity(),
+            Self::Uc(tx, _) => tx.capacity(),
+            Self::Ud { tx, .. } => tx.capacity(),
+        };
+        capacity.inline_len as usize
+    }
+
+    pub fn send(&mut self, message: impl Payload, immediate: u32) -> mthca::Result<()> {
+        let posted = match self {
+            Self::Rc(tx, _) => tx.post(Request::send(message, 0).immediate(immediate)),
+            Self::Uc(tx, _) => tx.post(Request::send(message, 0).immediate(immediate)),
+            Self::Ud { tx, path, peer, .. } => {
+                let to = path.recipient(*peer, QKEY);
+                tx.post(Request::send_to(message, to, 0).immediate(immediate))
+            }
+        };
+        Ok(posted.map_err(|refused| refused.error)?)
+    }
+
+    pub fn post_receive(&mut self, buffer: Buffer) -> mthca::Result<()> {
+        Ok(match self {
+            Self::Rc(_, rx) => rx.post(buffer, 0),
+            Self::Uc(_, rx) => rx.post(buffer, 0),
+            Self::Ud { rx, .. } => rx.post(buffer, 0),
+        }?)
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "rc",
+            Self::Uc => "uc",
+            Self::Ud => "ud",
+        })
+    }
+}
