@@ -77,13 +77,22 @@ fn timed_write(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool
 
 #[inline(never)]
 fn timed_send_batch(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    let mut requests = buffers.drain(..).zip(tag..);
-    (0..OPS / BATCH).all(|_| {
-        queues.tx.batch(|batch| {
-            let mut requests = requests.by_ref().take(BATCH);
-            requests.all(|(buffer, tag)| batch.post(Request::send(buffer, tag)).is_ok())
-        })
-    })
+    let mut buffers = buffers.drain(..);
+    for first in (0..OPS / BATCH).map(|n| tag + (n * BATCH) as u64) {
+        let posted = queues.tx.batch(|batch| {
+            for tag in first..first + BATCH as u64 {
+                let Some(buffer) = buffers.next() else { return false };
+                if batch.post(Request::send(buffer, tag)).is_err() {
+                    return false;
+                }
+            }
+            true
+        });
+        if !posted {
+            return false;
+        }
+    }
+    true
 }
 
 #[inline(never)]
@@ -106,12 +115,22 @@ fn timed_receive(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bo
 
 #[inline(never)]
 fn timed_receive_batch(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    let mut requests = buffers.drain(..).zip(tag..);
-    (0..OPS / BATCH).all(|_| {
-        queues.rx.batch(|batch| {
-            requests.by_ref().take(BATCH).all(|(buffer, tag)| batch.post(buffer, tag).is_ok())
-        })
-    })
+    let mut buffers = buffers.drain(..);
+    for first in (0..OPS / BATCH).map(|n| tag + (n * BATCH) as u64) {
+        let posted = queues.rx.batch(|batch| {
+            for tag in first..first + BATCH as u64 {
+                let Some(buffer) = buffers.next() else { return false };
+                if batch.post(buffer, tag).is_err() {
+                    return false;
+                }
+            }
+            true
+        });
+        if !posted {
+            return false;
+        }
+    }
+    true
 }
 
 #[inline(never)]

@@ -5,7 +5,7 @@
 
 use mthca_abi::card::cq::{Cqe, IS_SEND};
 use mthca_abi::card::doorbell::SendDoorbell;
-use mthca_abi::card::tavor::{self, FirstReceive};
+use mthca_abi::card::tavor;
 use mthca_abi::card::wqe::{DataSegment, LinkNext, LinkSize, MIN_STRIDE, UNIT, WqeOpcode};
 use mthca_abi::card::{Number, OWNED_BY_CARD};
 use mthca_abi::wire::header::Grh;
@@ -142,7 +142,6 @@ impl Poster {
     pub fn post(&mut self, count: u32) {
         let start = self.posted;
         let mut first: Option<Written> = None;
-        let mut first_receive: Option<FirstReceive> = None;
         for number in start..start + count {
             match &mut self.ring {
                 Ring::Send(ring) => {
@@ -160,22 +159,21 @@ impl Poster {
                     first = first.or(Some(written));
                 }
                 Ring::Receive(ring) => {
-                    if !ring.has_room() {
-                        break;
-                    }
-                    let written = ring.write(false, |wqe| {
+                    let written = ring.write(false, number, |number, wqe| {
                         wqe.push(segment(number));
                         Arc::new(number)
                     });
-                    first_receive = first_receive.or(Some(written));
+                    if written.is_err() {
+                        break;
+                    }
                 }
             }
             self.posted += 1;
         }
-        match (&mut self.ring, first, first_receive) {
-            (Ring::Send(ring), Some(first), _) => ring.ring(first, (self.posted - start) as u8),
-            (Ring::Receive(ring), _, Some(first)) => ring.publish(first, self.posted - start),
-            _ => {}
+        match (&mut self.ring, first) {
+            (Ring::Send(ring), Some(first)) => ring.ring(first, (self.posted - start) as u8),
+            (Ring::Send(_), None) => {}
+            (Ring::Receive(ring), _) => ring.publish(),
         }
     }
 }

@@ -10,8 +10,9 @@ type Producer = SharedProducer<Arc<u32>>;
 
 fn post(producer: &mut Producer, number: u32) -> Option<u32> {
     producer.reclaim(|_, _| ());
-    let index = producer.next()?;
-    producer.fill(Arc::new(number));
+    let slot = producer.vacancy()?;
+    let index = slot.index();
+    slot.fill(Arc::new(number));
     Some(index)
 }
 
@@ -42,7 +43,7 @@ fn a_slot_that_a_lying_card_names_to_two_pollers_goes_to_one_at_most() {
         post(&mut producer, 7);
         let mut taken: Vec<u32> =
             pollers.into_iter().filter_map(|poller| poller.join().unwrap()).collect();
-        taken.extend(producer.slots().take_any().map(|number| *number));
+        taken.extend(producer.slots().take(0, |_| ()).map(|number| *number));
         assert_eq!(taken, [7]);
     });
 }

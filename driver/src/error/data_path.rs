@@ -37,6 +37,8 @@ pub enum PostError {
     BadQueuePair { number: u32 },
     #[error("the window's range is empty, or not inside the region")]
     BadRange,
+    #[error("the window is not bound")]
+    NotBound,
 }
 
 /// Why a posted request failed. The first failure stops its queue, and the requests behind it are

@@ -17,8 +17,8 @@ pub enum PollError {
     /// back as cancelled once their queue pairs are dropped.
     #[error("the completion queue has overrun")]
     Overrun,
-    /// The card has failed, and every request has been handed back, unless the card could not be
-    /// cut off from their buffers. Those are leaked.
+    /// The card has failed, and every queue pair's requests have been handed back, unless the card
+    /// could not be cut off from their buffers. Those are leaked.
     #[error("the card has failed and must be opened again")]
     DeviceFailed,
 }

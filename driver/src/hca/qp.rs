@@ -238,7 +238,11 @@ impl HardwareQp {
             self.modify(Transition::Fail, context, Optional::empty())?;
         }
         let deadline = Deadline::after(self.hca.platform(), LAST_RECEIVE_DEADLINE);
-        while !done() && deadline.remaining().is_some() {
+        while !done() {
+            if deadline.remaining().is_none() {
+                tracing::warn!("a queue pair has not reported its last receive, which may be lost");
+                break;
+            }
             self.hca.platform().pause(LAST_RECEIVE_INTERVAL);
         }
         Ok(())

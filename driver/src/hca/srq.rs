@@ -63,7 +63,8 @@ impl HardwareSrq {
                 key,
                 record: record.index().into(),
                 shape: SrqShape::new().with_uar(uar).with_stride(shape.stride_code()),
-                pd,
+                // Reserved by the manual, but Linux puts its event queue's number in the top byte.
+                pd: Number::from_bits((hca.eq_number() << 24 | pd.value()).into()),
                 ..SrqContext::default()
             };
             enable(context.as_bytes())?;

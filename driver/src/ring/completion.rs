@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use mthca_abi::card::cq::{Cqe, Source, Syndrome};
+use mthca_abi::card::cq::{Cqe, Syndrome};
 use mthca_abi::wire::header::Grh;
 use zerocopy::transmute;
 
@@ -10,6 +10,7 @@ use super::alerts::{Alert, Alerts};
 use super::cqes::{Arrival, Cqes, Subject};
 use super::inbox::{Inbox, Lease, Note, Queue, QueueId, Queues, Requests};
 use super::owned::OwnedRing;
+use super::wqe::Annex;
 use crate::error::PollError;
 use crate::platform::sync::Arc;
 
@@ -87,68 +88,66 @@ impl<T: Held> CompletionRing<T> {
         if !self.alerts.any() {
             let Some(entry) = self.cqes.ring().peek() else { return Ok(None) };
             let subject = entry.subject();
-            if !subject.failed {
-                if subject.queue.is_send() {
-                    if let Some(polled) = self.end_send(subject, Outcome::Sent) {
-                        return Ok(Some(finish(polled)));
-                    }
-                } else if let Some(polled) =
-                    self.end_receive(subject, Outcome::Received(entry.arrival()))
-                {
+            // Each kind has its own copy of the code, which knows the outcome.
+            if subject.failed {
+                std::hint::cold_path();
+            } else if subject.queue.is_send() {
+                if let Some(polled) = self.end(subject, Outcome::Sent) {
                     return Ok(Some(finish(polled)));
                 }
+            } else if let Some(polled) = self.end(subject, Outcome::Received(entry.arrival())) {
+                return Ok(Some(finish(polled)));
             }
         }
         self.poll_with_care()?;
-        Ok(self.found.take().map(finish))
+        let Some(polled) = self.found.take() else { return Ok(None) };
+        Ok(Some(finish(polled)))
     }
 
-    /// Like `end_receive`, `None` with nothing changed if no request of ours matches.
+    /// `None`, with nothing changed, if no request of ours matches.
     #[inline(always)]
-    fn end_send(&mut self, subject: Subject, outcome: Outcome) -> Option<Polled<T>> {
+    fn end(&mut self, subject: Subject, mut outcome: Outcome) -> Option<Polled<T>> {
         let (queue, qp) = (self.queues.get(subject.queue)?, subject.queue.qp());
-        let index = queue.index_of(subject.wqe);
-        let Requests::Own(slots) = &mut queue.requests else { return None };
-        if !slots.is_oldest(index) {
-            // Unsignalled sends have no entries of their own. This one stays for its own request.
-            let held = slots.holds(index).then(|| slots.pop_if(|held| !held.is_signaled()))??;
-            return Some(Polled { held, qp, outcome: Outcome::Sent });
-        }
-        // The card must see the entry freed before the slot is, or the next request posted there
-        // could overrun this queue.
-        let held = slots.pop_if(|_| {
-            self.cqes.release();
-            true
-        })?;
-        Some(Polled { held, qp, outcome })
-    }
-
-    #[inline(always)]
-    fn end_receive(&mut self, subject: Subject, outcome: Outcome) -> Option<Polled<T>> {
-        let queue = self.queues.get(subject.queue)?;
         let named = queue.index_of(subject.wqe);
-        let mut before_freeing = |held: &mut T| {
-            if let (Some(annex), Outcome::Received(arrival)) = (&queue.annex, &outcome) {
-                let source: Source = transmute!(arrival.source);
-                source.has_grh().then(|| held.keep_grh(annex.grh(named)));
+        let grh_in = match outcome {
+            Outcome::Received(arrival) if arrival.has_grh() => {
+                queue.annex.as_ref().map(|annex| (annex, named))
             }
-            self.cqes.release();
+            _ => None,
         };
-        let held = match &mut queue.requests {
-            Requests::Own(slots) => {
-                // MT25204 firmware 1.0.800 and MT25208 5.1.400 can put a failed receive's last slot
-                // just below the ring.
-                let index = if subject.failed && named == !0 { slots.last_index() } else { named };
-                slots.is_oldest(index).then(|| {
-                    slots.pop_if(|held| {
-                        before_freeing(held);
-                        true
-                    })
-                })?
+        let cqes = &mut self.cqes;
+        let slots = match &mut queue.requests {
+            Requests::Own(slots) => slots,
+            Requests::Shared(slots) => {
+                let held = slots.take(
+                    named,
+                    #[inline(always)]
+                    |held| before_freeing(held, grh_in, cqes),
+                )?;
+                return Some(Polled { held, qp, outcome });
             }
-            Requests::Shared(slots) => slots.take(named, before_freeing),
         };
-        Some(Polled { held: held?, qp: subject.queue.qp(), outcome })
+        // MT25204 firmware 1.0.800 and MT25208 5.1.400 can put a failed receive's last slot just
+        // below the ring.
+        let is_send = subject.queue.is_send();
+        let index =
+            if subject.failed && !is_send && named == !0 { slots.last_index() } else { named };
+        let is_named = slots.is_oldest(index);
+        // Unsignalled sends have no entries of their own. This one then stays for its own request.
+        if !is_named {
+            (is_send && slots.holds(index)).then_some(())?;
+            outcome = Outcome::Sent;
+        }
+        let held = slots.pop_if(
+            #[inline(always)]
+            |held| {
+                if is_named {
+                    before_freeing(held, grh_in, cqes);
+                }
+                is_named || !held.is_signaled()
+            },
+        )?;
+        Some(Polled { held, qp, outcome })
     }
 
     /// Leaves what it finds in `self.found`.
@@ -173,8 +172,7 @@ impl<T: Held> CompletionRing<T> {
                 return Err(PollError::UnknownRequest { qp: subject.queue.qp(), wqe: subject.wqe });
             }
         } else if cut_off || failed {
-            let left =
-                self.queues.iter_mut().filter(|_| cut_off).find_map(|queue| cancel(queue, true));
+            let left = self.queues.iter_mut().filter(|_| cut_off).find_map(cancel);
             self.found = Some(left.ok_or(PollError::DeviceFailed)?);
         } else if overrun {
             return Err(PollError::Overrun);
@@ -183,12 +181,14 @@ impl<T: Held> CompletionRing<T> {
     }
 
     fn end_any(&mut self, subject: Subject, arrival: Arrival, cqe: Cqe) -> Option<Polled<T>> {
-        let failure = subject.failed.then(|| Outcome::Failed(cqe.error().syndrome));
-        let polled = match subject.queue.is_send() {
-            true => self.end_send(subject, failure.unwrap_or(Outcome::Sent)),
-            false => self.end_receive(subject, failure.unwrap_or(Outcome::Received(arrival))),
-        }?;
-        if self.cqes.is_tavor() && matches!(polled.outcome, Outcome::Failed(_)) {
+        let outcome = match (subject.failed, subject.queue.is_send()) {
+            (true, _) => Outcome::Failed(cqe.error().syndrome),
+            (false, true) => Outcome::Sent,
+            (false, false) => Outcome::Received(arrival),
+        };
+        let has_successor = self.queues.get(subject.queue).is_some_and(Queue::holds_several);
+        let polled = self.end(subject, outcome)?;
+        if self.cqes.is_tavor() && has_successor && matches!(polled.outcome, Outcome::Failed(_)) {
             self.chain =
                 Some(Chain { id: subject.queue, doorbells: cqe.error().doorbell_count.get() });
             self.alerts.raise(Alert::Chain);
@@ -198,23 +198,25 @@ impl<T: Held> CompletionRing<T> {
 
     /// Ends the next request of a failed chain. The slots say what the links do, so the poller
     /// never reads the poster's WQEs. Each receive of a shared queue has a CQE of its own.
+    ///
+    /// A chain ends with the last request that is posted, whatever the card counted, or it would
+    /// take in those of a queue that has since been resumed.
     fn flush_chain(&mut self) -> Option<Polled<T>> {
         let Chain { id, doorbells } = self.chain.as_mut()?;
-        if let Some(Queue { requests: Requests::Own(slots), .. }) = self.queues.get(*id) {
-            let reached = |held: &mut T| {
-                let left = doorbells.checked_sub(held.starts_batch().into());
-                left.inspect(|&left| *doorbells = left).is_some()
-            };
-            if let Some(held) = slots.pop_if(reached) {
-                return Some(Polled {
-                    held,
-                    qp: id.qp(),
-                    outcome: Outcome::Failed(Syndrome::Flushed),
-                });
-            }
+        let (qp, mut queue) = (id.qp(), self.queues.get(*id));
+        let has_successor = queue.as_deref_mut().is_some_and(Queue::holds_several);
+        let reached = |held: &mut T| {
+            let left = doorbells.checked_sub(held.starts_batch().into());
+            left.inspect(|&left| *doorbells = left).is_some()
+        };
+        let held = match queue {
+            Some(Queue { requests: Requests::Own(slots), .. }) => slots.pop_if(reached),
+            _ => None,
+        };
+        if held.is_none() || !has_successor {
+            self.end_chain();
         }
-        self.end_chain();
-        None
+        Some(Polled { held: held?, qp, outcome: Outcome::Failed(Syndrome::Flushed) })
     }
 
     fn end_chain(&mut self) {
@@ -252,7 +254,7 @@ impl<T: Held> CompletionRing<T> {
             if self.cqes.ring().position().wrapping_sub(until).cast_signed() < 0 {
                 return None;
             }
-            if let Some(cancelled) = self.queues.get(id).and_then(|queue| cancel(queue, false)) {
+            if let Some(cancelled) = self.queues.get(id).and_then(cancel) {
                 return Some(cancelled);
             }
             self.queues.remove(id);
@@ -263,11 +265,23 @@ impl<T: Held> CompletionRing<T> {
     }
 }
 
-/// A shared queue's requests are the card's for as long as the card runs.
-fn cancel<T>(queue: &mut Queue<T>, card_stopped: bool) -> Option<Polled<T>> {
-    let held = match &mut queue.requests {
-        Requests::Own(slots) => slots.pop(),
-        Requests::Shared(slots) => card_stopped.then(|| slots.take_any())?,
-    };
-    Some(Polled { held: held?, qp: queue.id.qp(), outcome: Outcome::Cancelled })
+/// The card must see an entry freed before its slot is, or the next request posted there could
+/// overrun the completion queue.
+#[inline(always)]
+fn before_freeing<T: Held>(held: &mut T, grh_in: Option<(&Annex, u32)>, cqes: &mut Cqes) {
+    if let Some((annex, position)) = grh_in {
+        keep_grh(held, annex, position);
+    }
+    cqes.release();
+}
+
+#[inline(never)]
+fn keep_grh<T: Held>(held: &mut T, annex: &Annex, position: u32) {
+    held.keep_grh(annex.grh(position));
+}
+
+/// A shared queue's requests are left alone: another poller may yet have completions for them.
+fn cancel<T>(queue: &mut Queue<T>) -> Option<Polled<T>> {
+    let Requests::Own(slots) = &mut queue.requests else { return None };
+    Some(Polled { held: slots.pop()?, qp: queue.id.qp(), outcome: Outcome::Cancelled })
 }

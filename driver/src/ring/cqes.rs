@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use mthca_abi::card::cq::{Cqe, IS_SEND, OPCODE_RECEIVE_ERROR, OPCODE_SEND_ERROR};
+use mthca_abi::card::cq::{Cqe, IS_SEND, OPCODE_RECEIVE_ERROR, OPCODE_SEND_ERROR, Source};
 use mthca_abi::card::tavor::{CqCommand, CqDoorbell, CqRequest};
 use mthca_abi::card::{Number, doorbell};
 
@@ -38,8 +38,16 @@ pub struct Arrival {
     pub len: u32,
     pub immediate: u32,
     pub remote_qp: u32,
-    /// A raw [`Source`](mthca_abi::card::cq::Source).
+    /// A raw [`Source`].
     pub source: u32,
+}
+
+impl Arrival {
+    #[inline(always)]
+    pub fn has_grh(self) -> bool {
+        const HAS_GRH: u32 = zerocopy::transmute!(Source::new().with_has_grh(true));
+        self.source & HAS_GRH != 0
+    }
 }
 
 impl Filled<'_> {

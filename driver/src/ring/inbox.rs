@@ -68,6 +68,13 @@ impl<T> Queue<T> {
     pub(super) fn index_of(&self, address: u32) -> u32 {
         (address.wrapping_sub(self.base).cast_signed() >> self.log_stride).cast_unsigned()
     }
+
+    pub(super) fn holds_several(&mut self) -> bool {
+        match &mut self.requests {
+            Requests::Own(slots) => slots.holds_more_than(1),
+            Requests::Shared(_) => false,
+        }
+    }
 }
 
 impl<T> Inbox<T> {

@@ -1,8 +1,10 @@
 //! A queue pair's own receive queue, and what it has in common with a shared one.
 
 use mthca_abi::card::doorbell;
-use mthca_abi::card::tavor::{FirstReceive, RECEIVE_LINK_BIT, ReceiveDoorbell, ReceiveQueue};
-use mthca_abi::card::wqe::{DataSegment, LinkSize, UNIT};
+use mthca_abi::card::tavor::{
+    FirstReceive, MAX_RECEIVES, RECEIVE_LINK_BIT, ReceiveDoorbell, ReceiveQueue,
+};
+use mthca_abi::card::wqe::{DataSegment, Link, LinkSize, UNIT};
 use zerocopy::transmute;
 
 use super::Bell;
@@ -15,15 +17,17 @@ const TAVOR_SIGNALED: u64 = (1u64 << (3 + 32)).to_be();
 
 /// A ring that receives are posted to.
 pub trait Receiving<T> {
-    fn has_room(&mut self) -> bool;
+    /// Has `build` write the data segments of `input`, and keeps what it returns until the request
+    /// completes. `datagram` must say whether the ring has an annex. A full ring gives `input` back.
+    fn write<I>(
+        &mut self,
+        datagram: bool,
+        input: I,
+        build: impl FnOnce(I, &mut Wqe<'_>) -> T,
+    ) -> Result<(), I>;
 
-    /// Has `build` write the data segments, and keeps what it returns until the request completes.
-    /// There must be room, and `datagram` must say whether the ring has an annex.
-    fn write(&mut self, datagram: bool, build: impl FnOnce(&mut Wqe<'_>) -> T) -> FirstReceive;
-
-    /// Gives the card `count` WQEs from `first` on: all that it has not been given, and at most
-    /// [`MAX_RECEIVES`](mthca_abi::card::tavor::MAX_RECEIVES).
-    fn publish(&mut self, first: FirstReceive, count: u32);
+    /// Gives the card all that has been written.
+    fn publish(&mut self);
 }
 
 pub struct ReceiveRing<T> {
@@ -38,13 +42,16 @@ pub struct ReceiveWqes {
     size: usize,
     annex: Option<Annex>,
     pub(super) bell: Bell,
+    /// Tavor: how many it has been told of, and the first of the rest.
+    announced: u32,
+    first: FirstReceive,
 }
 
 impl ReceiveWqes {
     /// `entries` must be zero. `max_segments` does not count the one for the annex.
     pub fn new(entries: WqeEntries, max_segments: u32, annex: Option<Annex>, bell: Bell) -> Self {
         let size = Self::data_offset(annex.is_some()) + max_segments as usize * UNIT;
-        Self { entries, size, annex, bell }
+        Self { entries, size, annex, bell, announced: 0, first: FirstReceive::at(0, 0) }
     }
 
     #[inline(always)]
@@ -63,15 +70,16 @@ impl ReceiveWqes {
 
     /// Writes a WQE's list. Returns what `build` does, and the WQE's size in units.
     #[inline(always)]
-    pub(super) fn write<T>(
+    pub(super) fn write<I, T>(
         &self,
         position: u32,
         datagram: bool,
         terminate: bool,
-        build: impl FnOnce(&mut Wqe<'_>) -> T,
+        input: I,
+        build: impl FnOnce(I, &mut Wqe<'_>) -> T,
     ) -> (T, u8) {
         let mut wqe = Wqe::new(&self.entries, position, Self::data_offset(datagram), &self.annex);
-        let held = build(&mut wqe);
+        let held = build(input, &mut wqe);
         let units = (wqe.len() / UNIT) as u8;
         if terminate && wqe.len() < self.size {
             wqe.push(DataSegment::END_OF_LIST);
@@ -79,16 +87,35 @@ impl ReceiveWqes {
         (held, units)
     }
 
+    /// Tavor: notes a WQE that has just been written, after `posted` others.
+    #[inline(always)]
+    pub(super) fn count(&mut self, posted: u32, wqe: FirstReceive) {
+        // One doorbell counts no further.
+        if posted.wrapping_sub(self.announced).is_multiple_of(MAX_RECEIVES) {
+            self.ring_tavor(posted);
+            self.first = wqe;
+        }
+    }
+
     /// A mem-free card is given the number `posted` so far, and Tavor a doorbell.
     #[inline(always)]
-    pub(super) fn publish(&self, posted: u32, first: FirstReceive, count: u32) {
-        let Bell { record, doorbells, number } = &self.bell;
-        if let Some(record) = record {
-            record.publish(u32::from(posted as u16));
-        } else {
+    pub(super) fn publish(&mut self, posted: u32) {
+        match &self.bell.record {
+            Some(record) => record.publish(u32::from(posted as u16)),
+            None => self.ring_tavor(posted),
+        }
+    }
+
+    #[inline(always)]
+    fn ring_tavor(&mut self, posted: u32) {
+        if posted != self.announced {
             // The most that it can count is written as 0.
-            let queue = ReceiveQueue::pack(*number, count as u8);
-            doorbells.ring::<{ doorbell::TAVOR_RECEIVE }>(ReceiveDoorbell { first, queue });
+            let queue =
+                ReceiveQueue::pack(self.bell.number, posted.wrapping_sub(self.announced) as u8);
+            self.announced = posted;
+            self.bell
+                .doorbells
+                .ring::<{ doorbell::TAVOR_RECEIVE }>(ReceiveDoorbell { first: self.first, queue });
         }
     }
 }
@@ -103,6 +130,7 @@ impl<T> ReceiveRing<T> {
             if is_tavor {
                 // Tavor mistakes a first word of zero, which the link back to the start would be.
                 entry.store32(LINK_NEXT, (next | RECEIVE_LINK_BIT).to_be());
+                entry.store64(size_of::<Link>(), TAVOR_SIGNALED);
             } else {
                 entry.store32(LINK_NEXT, next.to_be());
                 entry.store32(
@@ -118,30 +146,31 @@ impl<T> ReceiveRing<T> {
 
 impl<T> Receiving<T> for ReceiveRing<T> {
     #[inline(always)]
-    fn has_room(&mut self) -> bool {
-        self.slots.vacancy().is_some()
-    }
-
-    #[inline(always)]
-    fn write(&mut self, datagram: bool, build: impl FnOnce(&mut Wqe<'_>) -> T) -> FirstReceive {
-        let slot = self.slots.vacancy().expect("the caller found room");
+    fn write<I>(
+        &mut self,
+        datagram: bool,
+        input: I,
+        build: impl FnOnce(I, &mut Wqe<'_>) -> T,
+    ) -> Result<(), I> {
+        let Some(slot) = self.slots.vacancy() else { return Err(input) };
         let (position, wqes) = (slot.position(), &self.wqes);
+        if !wqes.bell.is_tavor() {
+            slot.fill(wqes.write(position, datagram, true, input, build).0);
+            return Ok(());
+        }
         let address = wqes.entries.offset_of(position) as u32;
-        let is_tavor = wqes.bell.is_tavor();
         let (entry, previous) =
             (wqes.entries.entry(position), wqes.entries.entry(position.wrapping_sub(1)));
-        let (held, units) = wqes.write(position, datagram, !is_tavor, build);
+        let (held, units) = wqes.write(position, datagram, false, input, build);
         slot.fill(held);
-        if is_tavor {
-            entry.store32(LINK_SIZE, transmute!(LinkSize::pack(0, false, true)));
-            entry.store64(8, TAVOR_SIGNALED);
-            previous.publish(LINK_SIZE, transmute!(LinkSize::pack(units, false, true)));
-        }
-        FirstReceive::at(address, units)
+        entry.store32(LINK_SIZE, transmute!(LinkSize::pack(0, false, true)));
+        previous.publish(LINK_SIZE, transmute!(LinkSize::pack(units, false, true)));
+        self.wqes.count(position, FirstReceive::at(address, units));
+        Ok(())
     }
 
     #[inline(always)]
-    fn publish(&mut self, first: FirstReceive, count: u32) {
-        self.wqes.publish(self.slots.position(), first, count);
+    fn publish(&mut self) {
+        self.wqes.publish(self.slots.position());
     }
 }

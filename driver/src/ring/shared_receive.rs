@@ -31,43 +31,48 @@ impl<T> SharedReceiveRing<T> {
 
     #[cold]
     #[inline(never)]
-    fn reclaim(&mut self) -> bool {
+    fn reclaim(&mut self) {
         self.slots.reclaim(|last, index| link(&self.wqes.entries, last, index));
-        self.slots.next().is_some()
     }
 }
 
 /// The card gets to `last` only once that is posted, which comes after this.
+#[inline(always)]
 fn link(entries: &WqeEntries, last: u32, index: u32) {
     let next = entries.offset_of(index) as u32 | RECEIVE_LINK_BIT;
-    entries.entry(last).store32(LINK_NEXT, next.to_be());
-    entries.entry(last).store32(NEXT_INDEX, index);
+    let entry = entries.entry(last);
+    entry.store32(LINK_NEXT, next.to_be());
+    entry.store32(NEXT_INDEX, index);
 }
 
 impl<T> Receiving<T> for SharedReceiveRing<T> {
     #[inline(always)]
-    fn has_room(&mut self) -> bool {
-        self.slots.next().is_some() || self.reclaim()
-    }
-
-    #[inline(always)]
-    fn write(&mut self, datagram: bool, build: impl FnOnce(&mut Wqe<'_>) -> T) -> FirstReceive {
-        let index = self.slots.next().expect("the caller found room");
-        let entries = &self.wqes.entries;
+    fn write<I>(
+        &mut self,
+        datagram: bool,
+        input: I,
+        build: impl FnOnce(I, &mut Wqe<'_>) -> T,
+    ) -> Result<(), I> {
+        if !self.slots.has_room() {
+            self.reclaim();
+        }
+        let Some(slot) = self.slots.vacancy() else { return Err(input) };
+        let (index, entries) = (slot.index(), &self.wqes.entries);
         let address = entries.offset_of(index) as u32;
-        let (held, _) = self.wqes.write(index, datagram, true, build);
-        self.slots.fill(held);
-        self.posted = self.posted.wrapping_add(1);
+        let (held, _) = self.wqes.write(index, datagram, true, input, build);
+        slot.fill(held);
         if self.wqes.bell.is_tavor() {
             entries.entry(index).store32(LINK_SIZE, 0);
             let previous = entries.entry(std::mem::replace(&mut self.last_posted, index));
             previous.publish(LINK_SIZE, transmute!(LinkSize::pack(0, false, true)));
+            self.wqes.count(self.posted, FirstReceive::at(address, 0));
         }
-        FirstReceive::at(address, 0)
+        self.posted = self.posted.wrapping_add(1);
+        Ok(())
     }
 
     #[inline(always)]
-    fn publish(&mut self, first: FirstReceive, count: u32) {
-        self.wqes.publish(self.posted, first, count);
+    fn publish(&mut self) {
+        self.wqes.publish(self.posted);
     }
 }

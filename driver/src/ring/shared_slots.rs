@@ -3,7 +3,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -26,13 +25,22 @@ struct Slot<T> {
 
 pub struct SharedProducer<T> {
     slots: Arc<SharedSlots<T>>,
-    /// The empty slots that are ours, in the order in which they will be filled.
-    free: VecDeque<u32>,
+    /// The empty slots that are ours form a list from `first` to `last`, in the order of filling.
+    successors: Box<[u32]>,
+    first: u32,
+    last: u32,
     /// The word of `returned` to look at first.
     cursor: usize,
 }
 
-// SAFETY: a cell is reached by the producer while its index is in `free`, and after that by the one
+/// The first slot of the producer's list.
+pub struct SharedVacancy<'a, T> {
+    slot: &'a Slot<T>,
+    first: &'a mut u32,
+    successor: u32,
+}
+
+// SAFETY: a cell is reached by the producer while it is in its list, and after that by the one
 // poller that changes its state from `FULL`.
 unsafe impl<T: Send> Sync for SharedSlots<T> {}
 
@@ -40,20 +48,20 @@ impl<T> SharedSlots<T> {
     /// Takes the value at `index`, if there is one. `amend` runs before the slot can be reused.
     #[inline(always)]
     pub fn take(&self, index: u32, amend: impl FnOnce(&mut T)) -> Option<T> {
-        let slot = self.slots.get(index as usize)?;
+        let (slot, returned) =
+            (self.slots.get(index as usize)?, self.returned.get(index as usize / 32)?);
         // An exchange, because a lying card could name one slot to two pollers.
         slot.state.compare_exchange(FULL, EMPTY, Acquire, Relaxed).ok()?;
         // SAFETY: the producer's release of `FULL` filled the cell, and only we have seen it.
-        let mut value = slot.cell.with_mut(|cell| unsafe { cell.read().assume_init() });
-        amend(&mut value);
-        self.returned[index as usize / 32].fetch_or(1 << (index % 32), Release);
+        let value = slot.cell.with_mut(
+            #[inline(always)]
+            |cell| unsafe {
+                amend((*cell).assume_init_mut());
+                cell.read().assume_init()
+            },
+        );
+        returned.fetch_or(1 << (index % 32), Release);
         Some(value)
-    }
-
-    /// Takes any value that is left, once the card has stopped.
-    pub fn take_any(&self) -> Option<T> {
-        let full = (0..).zip(&self.slots).filter(|(_, slot)| slot.state.load(Relaxed) == FULL);
-        full.into_iter().find_map(|(index, _)| self.take(index, |_| ()))
     }
 }
 
@@ -69,20 +77,28 @@ impl<T> SharedProducer<T> {
             |_| Slot { state: AtomicU32::new(EMPTY), cell: UnsafeCell::new(MaybeUninit::uninit()) };
         let returned = (0..count.div_ceil(32)).map(|_| AtomicU32::new(0)).collect();
         let slots = Arc::new(SharedSlots { slots: (0..count).map(slot).collect(), returned });
-        Self { slots, free: (0..count).collect(), cursor: 0 }
+        Self { slots, successors: (1..=count).collect(), first: 0, last: count - 1, cursor: 0 }
     }
 
     pub fn slots(&self) -> Arc<SharedSlots<T>> {
         Arc::clone(&self.slots)
     }
 
-    /// The slot to be filled next. One always stays free, as the end of the card's list.
+    /// One slot always stays empty, as the end of the card's list.
     #[inline(always)]
-    pub fn next(&self) -> Option<u32> {
-        self.free.front().copied().filter(|_| self.free.len() > 1)
+    pub fn has_room(&self) -> bool {
+        self.first != self.last
+    }
+
+    #[inline(always)]
+    pub fn vacancy(&mut self) -> Option<SharedVacancy<'_, T>> {
+        let index = self.has_room().then_some(self.first as usize)?;
+        let (slot, &successor) = (self.slots.slots.get(index)?, self.successors.get(index)?);
+        Some(SharedVacancy { slot, first: &mut self.first, successor })
     }
 
     /// Takes some returned slots back, and has `link` put each behind the one that was last.
+    #[inline]
     pub fn reclaim(&mut self, mut link: impl FnMut(u32, u32)) {
         let returned = &self.slots.returned;
         let mut words = (self.cursor..returned.len()).chain(0..self.cursor);
@@ -91,19 +107,25 @@ impl<T> SharedProducer<T> {
         let mut bits = returned[word].swap(0, Acquire);
         while bits != 0 {
             let index = 32 * word as u32 + bits.trailing_zeros();
-            self.free.back().inspect(|&&last| link(last, index));
-            self.free.push_back(index);
+            link(self.last, index);
+            self.successors[self.last as usize] = index;
+            self.last = index;
             bits &= bits - 1;
         }
     }
+}
 
-    /// Fills the slot that [`next`](Self::next) gave.
+impl<T> SharedVacancy<'_, T> {
     #[inline(always)]
-    pub fn fill(&mut self, value: T) {
-        let index = self.free.pop_front().expect("the caller found a slot");
-        let slot = &self.slots.slots[index as usize];
-        // SAFETY: its index was in `free`, so the cell is empty and no poller has it.
-        slot.cell.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
-        slot.state.store(FULL, Release);
+    pub fn index(&self) -> u32 {
+        *self.first
+    }
+
+    #[inline(always)]
+    pub fn fill(self, value: T) {
+        // SAFETY: the slot is in the producer's list, so it is empty and no poller has it.
+        self.slot.cell.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+        self.slot.state.store(FULL, Release);
+        *self.first = self.successor;
     }
 }

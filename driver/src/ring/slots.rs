@@ -36,7 +36,6 @@ struct End<T> {
 pub struct Producer<T> {
     end: End<T>,
     capacity: u32,
-    head: u32,
     /// The first position not known to be free.
     limit: u32,
 }
@@ -65,10 +64,7 @@ pub fn channel<T>(depth: u32, capacity: u32) -> (Producer<T>, Consumer<T>) {
     });
     let cells = NonNull::from(&*slots.cells).cast();
     let end = || End { slots: Arc::clone(&slots), cells, mask: depth - 1 };
-    (
-        Producer { end: end(), capacity, head: 0, limit: capacity },
-        Consumer { end: end(), tail: 0, limit: 0 },
-    )
+    (Producer { end: end(), capacity, limit: capacity }, Consumer { end: end(), tail: 0, limit: 0 })
 }
 
 impl<T> Slots<T> {
@@ -98,26 +94,29 @@ impl<T> Producer<T> {
     /// The number of values pushed so far, modulo 2^32.
     #[inline(always)]
     pub fn position(&self) -> u32 {
-        self.head
+        self.end.slots.head.0.load(Relaxed)
     }
 
     /// The next slot, if it is free.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
-        if self.head == self.limit {
+        let head = &self.end.slots.head.0;
+        let position = head.load(Relaxed);
+        if position == self.limit {
             let tail = self.end.slots.tail.0.load(Acquire);
             self.limit = tail.wrapping_add(self.capacity);
-            if self.head == self.limit {
+            if position == self.limit {
                 return None;
             }
         }
-        Some(Vacancy { position: self.head, producer: self })
+        Some(Vacancy { cell: self.end.cell(position), head, position })
     }
 }
 
 /// A free slot.
 pub struct Vacancy<'a, T> {
-    producer: &'a mut Producer<T>,
+    cell: &'a Cell<T>,
+    head: &'a AtomicU32,
     position: u32,
 }
 
@@ -129,12 +128,10 @@ impl<T> Vacancy<'_, T> {
 
     #[inline(always)]
     pub fn fill(self, value: T) {
-        let Self { producer, position } = self;
         // SAFETY: the consumer's release of `tail` gave this cell back, and it will not look at it
         // before the store below.
-        producer.end.cell(position).with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
-        producer.head = position.wrapping_add(1);
-        producer.end.slots.head.0.store(position.wrapping_add(1), Release);
+        self.cell.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+        self.head.store(self.position.wrapping_add(1), Release);
     }
 }
 
@@ -171,16 +168,17 @@ impl<T> Consumer<T> {
         let tail = self.tail;
         // SAFETY: the producer's release of `head` gave us this cell full, and if it is read,
         // advancing `tail` keeps it from being read again.
-        let value = self.end.cell(tail).with_mut(|cell| unsafe {
-            agree((*cell).assume_init_mut()).then(|| cell.read().assume_init())
-        })?;
+        let value = self.end.cell(tail).with_mut(
+            #[inline(always)]
+            |cell| unsafe { agree((*cell).assume_init_mut()).then(|| cell.read().assume_init()) },
+        )?;
         self.tail = tail.wrapping_add(1);
         self.end.slots.tail.0.store(tail.wrapping_add(1), Release);
         Some(value)
     }
 
     #[inline(always)]
-    fn holds_more_than(&mut self, count: u32) -> bool {
+    pub fn holds_more_than(&mut self, count: u32) -> bool {
         if self.limit.wrapping_sub(self.tail) > count {
             return true;
         }

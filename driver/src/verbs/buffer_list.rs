@@ -35,9 +35,11 @@ impl BufferList {
     }
 
     /// Sets the lengths as for a message of `len` bytes, which fills each buffer in turn.
+    /// Returns `false` if there are buffers and it does not fit them.
     #[inline(always)]
-    pub(super) fn spread(&mut self, mut len: u32) {
+    pub(super) fn spread(&mut self, mut len: u32) -> bool {
         self.for_each_mut(|buffer| len = buffer.take_len(len));
+        len == 0 || self.is_empty()
     }
 
     #[inline(always)]

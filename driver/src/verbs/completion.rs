@@ -9,8 +9,8 @@ use crate::error::WorkError;
 use crate::ring::completion::{Held, Outcome, Polled};
 use crate::ring::cqes::Arrival;
 
-/// A request that has ended, with its buffers. Every posted request gives exactly one, and those
-/// of one queue pair's send or receive queue come in the order of posting.
+/// A request that has ended, with its buffers. Every request that is posted to a queue pair gives
+/// exactly one, and those of its send or its receive queue come in the order of posting.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Completion {
@@ -63,7 +63,7 @@ pub struct Posted {
     pub(super) tag: u64,
     pub(super) buffers: BufferList,
     pub(super) window: Option<MemoryWindow>,
-    /// Of a receive, the most that fits.
+    /// Of a receive, a bound on what fits.
     pub(super) len: u32,
     pub(super) kind: CompletionKind,
     pub(super) signaled: bool,
@@ -165,8 +165,10 @@ impl Completion {
         let operation = BthOpcode(arrival.opcode).operation();
         // A count too small for the GRH becomes one too large for any buffer.
         let len = arrival.len.wrapping_sub(if datagram { size_of::<Grh>() as u32 } else { 0 });
-        if operation.is_send() && len <= self.len {
-            self.buffers.spread(len);
+        if operation.is_send() {
+            if len > self.len || !self.buffers.spread(len) {
+                return self.failed(WorkError::BadCompletion);
+            }
         } else if operation.is_write() && operation.has_immediate() && !datagram {
             self.buffers.spread(0);
             self.kind = CompletionKind::WriteReceived;

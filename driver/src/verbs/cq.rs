@@ -132,7 +132,11 @@ impl CompletionQueue {
     /// Only if the queue or the card is at fault. A request's own failure is in its completion.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>, PollError> {
-        self.ring.poll(Completion::new)
+        #[allow(clippy::redundant_closure, reason = "a function's shim is not inlined")]
+        self.ring.poll(
+            #[inline(always)]
+            |polled| Completion::new(polled),
+        )
     }
 
     /// Passes up to `max` waiting completions to `handle`, and says how many there were.

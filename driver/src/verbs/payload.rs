@@ -52,7 +52,7 @@ pub(super) mod sealed {
 
     /// With `whole`, buffers count by their capacity instead of their length.
     pub trait Segments {
-        /// The message's length, if the queue can take it.
+        /// The message's length, or with `whole` a bound on it, if the queue can take it.
         fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError>;
         /// Writes the data segments, and returns what must be kept until the request completes.
         fn write(self, wqe: &mut Wqe<'_>, whole: bool) -> BufferList;
@@ -120,7 +120,9 @@ impl Destination for Buffer {}
 impl Segments for Buffer {
     #[inline(always)]
     fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError> {
-        bounds.check_domain(self.domain()).map(|()| self.segment(whole).length.get())
+        // What arrives is checked against its capacity anyway.
+        let len = if whole { MAX_LEN } else { self.segment(false).length.get() };
+        bounds.check_domain(self.domain()).map(|()| len)
     }
 
     #[inline(always)]

@@ -23,8 +23,8 @@ use crate::ring::shared_slots::{SharedProducer, SharedSlots};
 /// Receives for any number of queue pairs of transport `T`. Each completes on the completion queue
 /// of the queue pair whose message took it, and those may be polled on different threads.
 ///
-/// The receives that no message took are dropped, without a completion, once this and its queue
-/// pairs have been.
+/// The receives that no message took have no completions, even if the card fails. Their buffers are
+/// dropped once this and its queue pairs have been, and their completion queues polled or dropped.
 ///
 /// ```
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -150,7 +150,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// As [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
     #[inline(always)]
     pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
-        post(&mut ReceiveBatch::new(self))
+        post(&mut ReceiveBatch(self))
     }
 }
 

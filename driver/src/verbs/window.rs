@@ -110,7 +110,10 @@ impl<T: Connected> SendQueue<T> {
     /// # Errors
     /// As for [`bind`](Self::bind).
     pub fn unbind(&mut self, window: MemoryWindow, tag: u64) -> Result<(), Refused<MemoryWindow>> {
-        let region_key = window.0.regions.last().map_or(0, |region| region.key()).into();
+        // The card may check the region's key even so.
+        let Some(region_key) = window.0.regions.last().map(|region| region.key().into()) else {
+            return Err(Refused::new(PostError::NotBound, window));
+        };
         let segment = BindSegment { region_key, ..BindSegment::default() };
         self.post_bind(window, None, segment, tag).map(drop)
     }

@@ -3,7 +3,7 @@
 use mthca::sim::Model;
 use mthca::{PollError, WorkError};
 use mthca_abi::card::Number;
-use mthca_abi::card::cq::{Cqe, OPCODE_RECEIVE_ERROR};
+use mthca_abi::card::cq::{Cqe, ErrorDetail, OPCODE_RECEIVE_ERROR, OPCODE_SEND_ERROR, Syndrome};
 
 use crate::support::played::{Bench, DEPTH};
 
@@ -71,5 +71,30 @@ fn old_firmwares_address_for_the_last_receive_is_understood() {
         queues.write(&[flushed]);
         let done = queues.cq.poll().unwrap().unwrap();
         assert_eq!((done.tag, done.result), (tag.into(), Err(WorkError::Flushed)));
+    }
+}
+
+#[test]
+fn a_failed_chain_on_tavor_never_takes_in_a_later_request() {
+    for behind in [0, 2] {
+        let mut queues = Bench::new(Model::Tavor).queues("send");
+        (0..=behind).for_each(|tag| queues.tx.send_inline(b"", tag).unwrap());
+        let detail = ErrorDetail {
+            syndrome: Syndrome::LocalLength,
+            vendor_code: 0,
+            doorbell_count: 9.into(),
+        };
+        let immediate = zerocopy::transmute!(detail);
+        let cqe = Cqe { immediate, ..queues.next_cqe(true, OPCODE_SEND_ERROR, 0) };
+        queues.write(&[cqe]);
+        for tag in 0..=behind {
+            let done = queues.cq.poll().unwrap().unwrap();
+            assert_eq!(
+                (done.tag, done.result),
+                (tag, Err(if tag == 0 { WorkError::LocalLength } else { WorkError::Flushed }))
+            );
+        }
+        queues.tx.send_inline(b"", 9).unwrap();
+        assert!(queues.cq.poll().unwrap().is_none());
     }
 }

@@ -109,6 +109,12 @@ impl Cards {
     fn activate(a: Device, b: Device) -> Self {
         for device in [&a, &b] {
             port(device).wait_active(TIMEOUT).unwrap();
+            // A second cable that came up later would add to the events that a test counts.
+            if let Ok(second) = device.port(2)
+                && second.info().unwrap().state != mthca::PortState::Down
+            {
+                second.wait_active(TIMEOUT).unwrap();
+            }
         }
         Self { a, b }
     }
@@ -209,6 +215,10 @@ impl<T: Transport> End<T> {
 
     pub fn post_receive(&mut self, capacity: usize, tag: u64) {
         self.rx.post(self.pd.buffer(capacity).unwrap(), tag).unwrap();
+        // Tavor's doorbell is a posted write, which the other card's packet could overtake.
+        if std::env::var_os(DEVICES).is_some() {
+            self.rx.state().unwrap();
+        }
     }
 
     pub fn next(&mut self) -> Completion {

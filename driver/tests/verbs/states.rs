@@ -191,3 +191,19 @@ fn the_descriptors_become_readable_for_a_completion_and_for_an_event() {
         assert!(!is_readable(&events, Duration::ZERO));
     });
 }
+
+#[test]
+fn a_flushed_request_brings_back_the_unsignaled_ones_that_succeeded() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.connect();
+        b.post_receive(0, 0);
+        a.tx.post(Request::send(Inline(b""), 1).unsignaled()).unwrap();
+        b.succeeds(0);
+        a.stays_quiet();
+        a.tx.fail().unwrap();
+        a.tx.send_inline(b"", 2).unwrap();
+        a.succeeds(1);
+        a.fails(2, WorkError::Flushed);
+        a.tx.reset(a.rx).unwrap();
+    });
+}

@@ -87,8 +87,8 @@ fn a_bind_that_is_refused_or_flushed_gives_its_window_back() {
             assert_eq!(refused.error, error);
             window = refused.returned;
         }
-        b.tx.unbind(window, 1).unwrap();
-        let window = window_back(&mut b, 1);
+        let mthca::Refused { error, returned: window } = b.tx.unbind(window, 1).unwrap_err();
+        assert_eq!(error, PostError::NotBound);
         b.tx.fail().unwrap();
         b.tx.bind(window, &own, 0..8, access::Read, 2).unwrap();
         assert!(b.fails(2, WorkError::Flushed).into_window().is_some());

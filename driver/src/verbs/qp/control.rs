@@ -163,6 +163,9 @@ impl<T: Transport> SendQueue<T> {
     /// Puts the queue pair in the error state, so that all its requests complete as
     /// [flushed](crate::WorkError::Flushed).
     ///
+    /// [Unsignalled](crate::Request::unsignaled) requests that have succeeded leave nothing to
+    /// flush. If the last one posted was such, post any other afterwards to bring them back.
+    ///
     /// # Errors
     /// If firmware fails.
     pub fn fail(&self) -> Result<()> {
