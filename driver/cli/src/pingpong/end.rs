@@ -49,9 +49,9 @@ pub struct End {
 impl Unconnected {
     pub fn new(device: &Device, role: Role, settings: Settings) -> Result<Self> {
         let (port, pd) = (device.port(settings.ib_port)?, device.protection_domain()?);
-        let pool = pd.buffer_pool(2 * DEPTH as usize, settings.size)?;
+        let mut pool = pd.buffer_pool(2 * DEPTH as usize, settings.size)?;
         let cq = device.completion_queue(2 * DEPTH)?;
-        let qp = Pair::new(settings.transport, pd, &port, &cq)?;
+        let qp = Pair::new(settings.transport, pd, &port, &cq, &mut pool)?;
         // The subnet manager sets the MTU.
         let (size, mtu) = (settings.size, port.wait_active(settings.timeout)?.mtu.bytes());
         if settings.transport == Transport::Ud && size > mtu as usize {
@@ -68,11 +68,8 @@ impl Unconnected {
     }
 
     pub fn connect(self, peer: Endpoint) -> Result<End> {
-        let Self { qp, cq, mut pool, role, settings } = self;
-        let mut queues = qp.connect(peer, settings.mtu)?;
-        for _ in 0..DEPTH {
-            queues.post_receive(pool.take()?)?;
-        }
+        let Self { qp, cq, pool, role, settings } = self;
+        let queues = qp.connect(peer, settings.mtu)?;
         Ok(End { queues, cq, pool, sending: 0, arrived: None, role, settings })
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use mthca::{
-    AddressHandle, Buffer, CompletionQueue, ConnectOptions, Endpoint, GlobalRoute, Mtu, Path,
-    Payload, Port, ProtectionDomain, QueuePair, QueuePairBuilder, Rc, ReceiveQueue, Request,
+    AddressHandle, Buffer, BufferPool, CompletionQueue, ConnectOptions, Endpoint, GlobalRoute, Mtu,
+    Path, Payload, Port, ProtectionDomain, QueuePair, QueuePairBuilder, Rc, ReceiveQueue, Request,
     SendQueue, Uc, Ud,
 };
 
@@ -37,20 +37,29 @@ pub enum Queues {
 }
 
 impl Pair {
+    /// Its receives are posted at once, as UC and UD drop a message that finds none.
     pub fn new(
         transport: Transport,
         pd: ProtectionDomain,
         port: &Port,
         cq: &CompletionQueue,
+        pool: &mut BufferPool,
     ) -> mthca::Result<Self> {
-        fn build<T: mthca::Transport>(qp: QueuePairBuilder<T>) -> mthca::Result<QueuePair<T>> {
-            qp.send_depth(DEPTH).receive_depth(DEPTH).build()
+        fn build<T: mthca::Transport>(
+            builder: QueuePairBuilder<T>,
+            pool: &mut BufferPool,
+        ) -> mthca::Result<QueuePair<T>> {
+            let mut qp = builder.send_depth(DEPTH).receive_depth(DEPTH).build()?;
+            for _ in 0..DEPTH {
+                qp.receive_queue().post(pool.take()?, 0)?;
+            }
+            Ok(qp)
         }
         Ok(match transport {
-            Transport::Rc => Self::Rc(build(pd.rc_queue_pair(port, cq))?),
-            Transport::Uc => Self::Uc(build(pd.uc_queue_pair(port, cq))?),
+            Transport::Rc => Self::Rc(build(pd.rc_queue_pair(port, cq), pool)?),
+            Transport::Uc => Self::Uc(build(pd.uc_queue_pair(port, cq), pool)?),
             Transport::Ud => {
-                Self::Ud(build(pd.ud_queue_pair(port, cq).qkey(QKEY))?, pd, port.clone())
+                Self::Ud(build(pd.ud_queue_pair(port, cq).qkey(QKEY), pool)?, pd, port.clone())
             }
         })
     }
