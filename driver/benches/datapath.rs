@@ -26,8 +26,10 @@ const BATCH: usize = 16;
 const PAYLOAD: &[u8] = b"0123456789abcdefghijklmnopqrstuv";
 const REMOTE: RemoteAddress = RemoteAddress { address: 0x0102_0304_0506_0708, key: 0xb1b2_b3b4 };
 
+/// Each is `None` while the card has it.
+type Buffers = [Option<Buffer>; OPS];
 /// Posts a round, numbered from `tag`, and says whether all were taken.
-type Post = fn(&mut Played, &mut Vec<Buffer>, u64) -> bool;
+type Post = fn(&mut Played, &mut Buffers, u64) -> bool;
 /// Polls for a round, and says whether that went without error.
 type Poll = fn(&mut Played, &mut Vec<Completion>) -> bool;
 
@@ -57,80 +59,78 @@ const CASES: [Case; 11] = {
     ]
 };
 
-#[inline(never)]
-fn timed_send(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    buffers.drain(..).zip(tag..).all(|(buffer, tag)| queues.tx.send(buffer, tag).is_ok())
+#[inline(always)]
+fn post_each(
+    buffers: &mut [Option<Buffer>],
+    first_tag: u64,
+    mut post: impl FnMut(Buffer, u64) -> bool,
+) -> bool {
+    for (n, place) in buffers.iter_mut().enumerate() {
+        if !post(place.take().expect("every buffer is back"), first_tag + n as u64) {
+            return false;
+        }
+    }
+    true
 }
 
 #[inline(never)]
-fn timed_send_inline(queues: &mut Played, _: &mut Vec<Buffer>, tag: u64) -> bool {
+fn timed_send(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
+    post_each(buffers, tag, |buffer, tag| queues.tx.send(buffer, tag).is_ok())
+}
+
+#[inline(never)]
+fn timed_send_inline(queues: &mut Played, _: &mut Buffers, tag: u64) -> bool {
     // The peer does not know the length at compile time either.
     let payload = black_box(PAYLOAD);
     (tag..tag + OPS as u64).all(|tag| queues.tx.send_inline(payload, tag).is_ok())
 }
 
 #[inline(never)]
-fn timed_write(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
+fn timed_write(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
     let remote = black_box(REMOTE);
-    buffers.drain(..).zip(tag..).all(|(buffer, tag)| queues.tx.write(buffer, remote, tag).is_ok())
+    post_each(buffers, tag, |buffer, tag| queues.tx.write(buffer, remote, tag).is_ok())
 }
 
 #[inline(never)]
-fn timed_send_batch(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    let mut buffers = buffers.drain(..);
-    for first in (0..OPS / BATCH).map(|n| tag + (n * BATCH) as u64) {
-        let posted = queues.tx.batch(|batch| {
-            for tag in first..first + BATCH as u64 {
-                let Some(buffer) = buffers.next() else { return false };
-                if batch.post(Request::send(buffer, tag)).is_err() {
-                    return false;
-                }
-            }
-            true
+fn timed_send_batch(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
+    let mut posted = true;
+    for (n, chunk) in buffers.as_chunks_mut::<BATCH>().0.iter_mut().enumerate() {
+        let first = tag + (n * BATCH) as u64;
+        posted &= queues.tx.batch(|batch| {
+            post_each(chunk, first, |buffer, tag| batch.post(Request::send(buffer, tag)).is_ok())
         });
-        if !posted {
-            return false;
-        }
     }
-    true
+    posted
 }
 
 #[inline(never)]
-fn timed_send_datagram(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
+fn timed_send_datagram(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
     let Some((tx, handle)) = &mut queues.ud else { return false };
     let to = black_box(handle.recipient(REMOTE_QP, QKEY));
-    buffers.drain(..).zip(tag..).all(|(buffer, tag)| tx.send_to(buffer, to, tag).is_ok())
+    post_each(buffers, tag, |buffer, tag| tx.send_to(buffer, to, tag).is_ok())
 }
 
 #[inline(never)]
-fn timed_receive_shared(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
+fn timed_receive_shared(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
     let Some(srq) = &mut queues.srq else { return false };
-    buffers.drain(..).zip(tag..).all(|(buffer, tag)| srq.post(buffer, tag).is_ok())
+    post_each(buffers, tag, |buffer, tag| srq.post(buffer, tag).is_ok())
 }
 
 #[inline(never)]
-fn timed_receive(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    buffers.drain(..).zip(tag..).all(|(buffer, tag)| queues.rx.post(buffer, tag).is_ok())
+fn timed_receive(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
+    post_each(buffers, tag, |buffer, tag| queues.rx.post(buffer, tag).is_ok())
 }
 
 #[inline(never)]
-fn timed_receive_batch(queues: &mut Played, buffers: &mut Vec<Buffer>, tag: u64) -> bool {
-    let mut buffers = buffers.drain(..);
-    for first in (0..OPS / BATCH).map(|n| tag + (n * BATCH) as u64) {
-        let posted = queues.rx.batch(|batch| {
-            for tag in first..first + BATCH as u64 {
-                let Some(buffer) = buffers.next() else { return false };
-                if batch.post(buffer, tag).is_err() {
-                    return false;
-                }
-            }
-            true
-        });
-        if !posted {
-            return false;
-        }
+fn timed_receive_batch(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> bool {
+    let mut posted = true;
+    for (n, chunk) in buffers.as_chunks_mut::<BATCH>().0.iter_mut().enumerate() {
+        let first = tag + (n * BATCH) as u64;
+        posted &= queues
+            .rx
+            .batch(|batch| post_each(chunk, first, |buffer, tag| batch.post(buffer, tag).is_ok()));
     }
-    true
+    posted
 }
 
 #[inline(never)]
@@ -155,7 +155,7 @@ fn measure(bench: &Bench, case: &Case, samples: &mut Vec<Duration>) {
     let &Case(name, kind, post, poll, timed) = case;
     let mut queues = bench.queues(name);
     let mut pool = bench.pd.buffer_pool(OPS, PAYLOAD.len()).unwrap();
-    let mut buffers: Vec<Buffer> = std::iter::from_fn(|| pool.take().ok()).collect();
+    let mut buffers: Buffers = std::array::from_fn(|_| pool.take().ok());
     let mut done: Vec<Completion> = Vec::with_capacity(OPS);
     let opcode = match kind {
         CompletionKind::Receive => Operation::SendOnly.0,
@@ -182,13 +182,13 @@ fn measure(bench: &Bench, case: &Case, samples: &mut Vec<Duration>) {
         queues.complete(kind != CompletionKind::Receive, opcode, PAYLOAD.len() as u32, OPS);
         run(Timed::Poll, &mut || poll(&mut queues, &mut done));
         assert_eq!(done.len(), OPS);
-        for (completion, tag) in done.drain(..).zip(first_tag..) {
+        for ((completion, tag), place) in done.drain(..).zip(first_tag..).zip(&mut buffers) {
             let Completion { result, len, queue_pair, .. } = completion;
             assert_eq!((completion.tag, completion.kind, result), (tag, kind, Ok(())));
             assert_eq!((len as usize, queue_pair), (PAYLOAD.len(), queues.queue_pair()));
-            buffers.extend(completion.buffers);
+            *place = completion.into_buffer().or(place.take());
         }
-        assert_eq!(buffers.len(), OPS);
+        assert!(buffers.iter().all(Option::is_some));
     }
 }
 

@@ -16,6 +16,7 @@ use super::DmaMemory;
 #[derive(Clone)]
 pub struct Entries<const MIN: usize> {
     base: NonNull<u8>,
+    /// One less than the size of all entries together.
     mask: u32,
     size: u32,
     _memory: Arc<DmaMemory>,
@@ -45,12 +46,17 @@ impl<const MIN: usize> Entries<MIN> {
         // SAFETY: just checked to be inside the memory.
         let base = unsafe { memory.as_ptr().add(offset) };
         assert!(base.cast::<u64>().is_aligned());
-        Self { base, mask: count - 1, size, _memory: Arc::clone(memory) }
+        Self {
+            base,
+            mask: count.checked_mul(size).expect("a ring is under 4 GiB") - 1,
+            size,
+            _memory: Arc::clone(memory),
+        }
     }
 
     #[inline(always)]
     pub fn count(&self) -> u32 {
-        self.mask + 1
+        (self.mask + 1) / self.size
     }
 
     #[inline(always)]
@@ -61,13 +67,13 @@ impl<const MIN: usize> Entries<MIN> {
     /// How far from the first entry the one at a free-running position lies.
     #[inline(always)]
     pub fn offset_of(&self, position: u32) -> usize {
-        (position & self.mask) as usize * self.size as usize
+        (position.wrapping_mul(self.size) & self.mask) as usize
     }
 
     /// The entry at a free-running position.
     #[inline(always)]
     pub fn entry(&self, position: u32) -> Entry<'_, MIN> {
-        // SAFETY: the masked position is one of the entries that `new` checked.
+        // SAFETY: the masked offset is that of one of the entries that `new` checked.
         Entry { start: unsafe { self.base.add(self.offset_of(position)) }, ring: self }
     }
 }

@@ -4,9 +4,10 @@ use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::{BthOpcode, Grh};
 use zerocopy::transmute;
 
+use super::posted::{Posted, Transfer};
 use super::{Buffer, BufferList, MemoryWindow, Sender};
 use crate::error::WorkError;
-use crate::ring::completion::{Held, Outcome, Polled};
+use crate::ring::completion::{Outcome, Polled};
 use crate::ring::cqes::Arrival;
 
 /// A request that has ended, with its buffers. Every request that is posted to a queue pair gives
@@ -58,53 +59,6 @@ pub enum CompletionKind {
     WriteReceived,
 }
 
-/// What a slot keeps while the card has the request.
-pub struct Posted {
-    pub(super) tag: u64,
-    pub(super) buffers: BufferList,
-    pub(super) window: Option<MemoryWindow>,
-    /// Of a receive, a bound on what fits.
-    pub(super) len: u32,
-    pub(super) kind: CompletionKind,
-    pub(super) signaled: bool,
-    pub(super) starts_batch: bool,
-    /// Whether it is a receive whose count of bytes includes room for a GRH.
-    pub(super) datagram: bool,
-}
-
-impl Posted {
-    /// A signalled request with a doorbell of its own.
-    #[inline(always)]
-    pub(super) fn new(kind: CompletionKind, tag: u64, buffers: BufferList, len: u32) -> Self {
-        Self {
-            tag,
-            buffers,
-            window: None,
-            len,
-            kind,
-            signaled: true,
-            starts_batch: true,
-            datagram: false,
-        }
-    }
-}
-
-impl Held for Posted {
-    #[inline(always)]
-    fn is_signaled(&self) -> bool {
-        self.signaled
-    }
-
-    fn starts_batch(&self) -> bool {
-        self.starts_batch
-    }
-
-    #[inline(always)]
-    fn keep_grh(&mut self, grh: Grh) {
-        self.buffers.for_each_mut(|buffer| buffer.set_grh(grh));
-    }
-}
-
 impl Completion {
     /// The first of its buffers, which for most requests is the only one.
     #[inline]
@@ -138,7 +92,13 @@ impl Completion {
 
     #[inline(always)]
     pub(super) fn new(Polled { held, qp, outcome }: Polled<Posted>) -> Self {
-        let Posted { tag, buffers, window, len, kind, datagram, .. } = held;
+        let (Transfer { tag, buffers, len, kind, datagram, .. }, window) = match held {
+            Posted::Transfer(transfer) => (transfer, None),
+            Posted::Bind { tag, window } => {
+                std::hint::cold_path();
+                (Transfer::new(CompletionKind::Bind, tag, BufferList::new(), 0), Some(window))
+            }
+        };
         let (result, immediate, source, remote_qp) = (Ok(()), None, 0, None);
         let done = Self {
             tag,

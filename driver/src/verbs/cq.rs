@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mthca_abi::card::doorbell::ArmCommand;
 
-use super::completion::Posted;
+use super::posted::Posted;
 use super::{Completion, Context};
 use crate::error::{Error, PollError, Result, within};
 use crate::hca::{HardwareCq, Hca};

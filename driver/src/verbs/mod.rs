@@ -12,6 +12,7 @@ pub mod op;
 mod path;
 mod payload;
 mod port;
+mod posted;
 mod qp;
 mod receiving;
 mod region;

@@ -1,7 +1,7 @@
 //! Posting receives, to a queue pair's own queue or to a shared one.
 
-use super::completion::Posted;
 use super::payload::Bounds;
+use super::posted::{Posted, Transfer};
 use super::{CompletionKind, Destination};
 use crate::error::Refused;
 use crate::ring::receive::Receiving;
@@ -48,8 +48,8 @@ fn write<Q: Post, P: Destination>(
         #[inline(always)]
         |destination, wqe| {
             let posted =
-                Posted::new(CompletionKind::Receive, tag, destination.write(wqe, true), len);
-            Posted { datagram: Q::DATAGRAM, ..posted }
+                Transfer::new(CompletionKind::Receive, tag, destination.write(wqe, true), len);
+            Posted::Transfer(Transfer { datagram: Q::DATAGRAM, ..posted })
         },
     );
     written.map_err(|destination| Refused::new(bounds.full(), destination))

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use mthca_abi::card::query::Capabilities;
 
-use super::completion::Posted;
 use super::cq::{Reservation, SharedCq};
 use super::payload::Bounds;
+use super::posted::Posted;
 use super::qp::receive_shape;
 use super::receiving::{self, Post, ReceiveBatch, Receiver};
 use super::{Destination, ProtectionDomain, Rc, Transport, Ud};

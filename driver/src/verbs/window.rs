@@ -8,11 +8,9 @@ use mthca_abi::card::query::Capabilities;
 use mthca_abi::card::wqe::{BindAccess, BindSegment, Control, ControlFlags, WqeOpcode};
 
 use super::access::{Access, Windows};
-use super::completion::Posted;
 use super::domain::Registration;
-use super::{
-    BufferList, CompletionKind, Connected, MemoryRegion, ProtectionDomain, RemoteAddress, SendQueue,
-};
+use super::posted::Posted;
+use super::{Connected, MemoryRegion, ProtectionDomain, RemoteAddress, SendQueue};
 use crate::error::{PostError, Refused, Result};
 use crate::hca::HardwareWindow;
 use crate::ring::send::Announcement;
@@ -141,10 +139,7 @@ impl<T: Connected> SendQueue<T> {
         let written = vacancy.write(announcement, |wqe| {
             wqe.push(Control { flags: ControlFlags::pack(true, false), immediate: 0.into() });
             wqe.push(BindSegment { new_key: key.into(), ..segment });
-            Posted {
-                window: Some(window),
-                ..Posted::new(CompletionKind::Bind, tag, BufferList::new(), 0)
-            }
+            Posted::Bind { tag, window }
         });
         self.ring.ring(written, 1);
         Ok(key)

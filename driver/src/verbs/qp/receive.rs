@@ -8,8 +8,8 @@ use super::shared::SharedQp;
 use super::{Capacity, QueuePairState};
 use crate::error::{Refused, Result};
 use crate::ring::receive::ReceiveRing;
-use crate::verbs::completion::Posted;
 use crate::verbs::payload::Bounds;
+use crate::verbs::posted::Posted;
 use crate::verbs::receiving::{self, Post, ReceiveBatch, Receiver};
 use crate::verbs::{Destination, Transport};
 

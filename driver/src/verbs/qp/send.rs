@@ -11,8 +11,8 @@ use super::Capacity;
 use super::shared::SharedQp;
 use crate::error::{PostError, Refused, Result};
 use crate::ring::send::{Announcement, SendRing, Written};
-use crate::verbs::completion::Posted;
 use crate::verbs::payload::Bounds;
+use crate::verbs::posted::{Posted, Transfer};
 use crate::verbs::{
     Buffer, Connected, Destination, Inline, Operation, Payload, Rc, RemoteAddress, Request,
     Transport,
@@ -113,8 +113,8 @@ impl<T: Transport> SendQueue<T> {
             |wqe| {
                 wqe.push(Control { flags, immediate: immediate.unwrap_or(0).into() });
                 operation.write(wqe);
-                let posted = Posted::new(O::KIND, tag, payload.write(wqe, false), len);
-                Posted { signaled, starts_batch, ..posted }
+                let posted = Transfer::new(O::KIND, tag, payload.write(wqe, false), len);
+                Posted::Transfer(Transfer { signaled, starts_batch, ..posted })
             },
         ))
     }

@@ -14,7 +14,7 @@ use super::{QueuePair, QueuePairBuilder, QueuePairState};
 use crate::error::{Error, Result, WorkError};
 use crate::hca::QpNumber;
 use crate::ring::send::Announcement;
-use crate::verbs::completion::Posted;
+use crate::verbs::posted::{Posted, Transfer};
 use crate::verbs::transport::Mlx;
 use crate::verbs::{
     BufferPool, Completion, CompletionKind, CompletionQueue, Port, ProtectionDomain, Wake,
@@ -134,7 +134,7 @@ impl SubnetQp {
                 wqe.push(DataSegment::new(address, HEADERS_LEN, key));
                 wqe.push(DataSegment::new(address + u64::from(HEADERS_LEN), MAD_SIZE as u32, key));
                 wqe.push_inline(&[0; INVARIANT_CRC_SIZE]);
-                Posted::new(CompletionKind::Send, 0, buffer.into(), 0)
+                Posted::Transfer(Transfer::new(CompletionKind::Send, 0, buffer.into(), 0))
             },
         );
         self.qp.send.ring.ring(written, 1);
