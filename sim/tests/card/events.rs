@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use mthca_abi::card::command::{HcrControl, Opcode};
 use mthca_abi::card::doorbell::ArmCommand;
-use mthca_abi::card::eq::EventType;
+use mthca_abi::card::eq::{EqContext, EventType};
 use mthca_abi::card::wqe::{Control, WqeOpcode};
 use mthca_abi::wire::mad::{PortState, status};
 use mthca_sim::Fabric;
@@ -118,4 +119,23 @@ fn a_port_goes_active_only_by_way_of_armed() {
     b.set_port(2, PortState::Down);
     assert_eq!([state(&a), state(&b)], [PortState::Init; 2], "the link trains again");
     a.assert_clean();
+}
+
+#[test]
+fn intx_is_masked_at_delivery_and_stays_up_until_cleared() {
+    let node = Node::looped();
+    let pin = eventfd(0, EventfdFlags::NONBLOCK).unwrap();
+    node.function.set_intx(Some(pin.try_clone().unwrap()));
+    let delivered = || rustix::io::read(&pin, &mut [0; 8]).is_ok();
+    node.give(Opcode::SW2HW_EQ, 2, &EqContext { interrupt: 63, ..eq_context() });
+    node.run(Opcode::MAP_EQ, 1 << EventType::Command.0, 2);
+    node.post(Opcode::NOP, HcrControl::new().with_event(true), 0, 0);
+    node.wait();
+    assert!(delivered() && !delivered());
+    node.function.unmask_intx();
+    assert!(delivered(), "the card still drives the pin");
+    node.write_register(0xf_00d8, 1 << 31);
+    node.function.unmask_intx();
+    assert!(!delivered());
+    node.assert_clean();
 }

@@ -8,5 +8,7 @@ mod queues;
 mod ram;
 #[cfg(feature = "vfio-user")]
 mod server;
+mod tavor;
 mod transport;
+mod verbs;
 mod violations;

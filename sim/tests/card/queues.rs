@@ -136,13 +136,19 @@ impl Deref for Node {
 }
 
 impl Node {
-    pub fn new(host: Host) -> Self {
-        host.open();
+    /// Touches only the memory of the rings.
+    pub fn around(host: Host) -> Self {
         let [sends, receives, completions, events] = [0; 4].map(Cell::new);
         let node = Self { host, sends, receives, completions, events };
         for ring in [EQ_RING, CQ_RING] {
             (0..ENTRIES).for_each(|slot| node.return_entry(ring, slot));
         }
+        node
+    }
+
+    pub fn new(host: Host) -> Self {
+        host.open();
+        let node = Self::around(host);
         node.give(Opcode::SW2HW_EQ, EQ, &eq_context());
         node.run(Opcode::MAP_EQ, !1, EQ);
         node.set_record(ARM_RECORD, RecordKind::CqArm, CQ, 0);

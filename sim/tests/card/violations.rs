@@ -1,4 +1,4 @@
-//! Each rule, broken once, by a host that does everything else right.
+//! Each rule, broken once, by a host that does everything else right. Tavor's are in `tavor`.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use mthca_abi::card::cq::CqContext;
 use mthca_abi::card::doorbell::{ArmCommand, RecordKind, SEND};
 use mthca_abi::card::init::{InitHca, InitPort, PageMapping, TableBase};
 use mthca_abi::card::memory::MptEntry;
-use mthca_abi::card::qp::QpContext;
+use mthca_abi::card::qp::{QpContext, Service};
 use mthca_abi::card::registers::HCR;
 use mthca_abi::card::wqe::{Control, WqeOpcode};
 use mthca_sim::Rule;
@@ -206,6 +206,15 @@ provoke! {
         n.open_port();
         n.ring(n.write_send(QP0, (WqeOpcode::Send, false), Control::default(), &[local(DATA, 284)]))
     };
+    empty_address_vector: AddressVector, n = open() => {
+        let mut context = rc();
+        context.flags.set_service(Service::Ud);
+        context.sizes.set_log_max_message(11);
+        n.connect(&context);
+        n.send(WqeOpcode::Send, &[[0; 16]; 3])
+    };
+    group_chained_to_itself: MulticastChain, n = open() =>
+        n.give(Opcode::WRITE_MGM, 9, &(9u32 << 6).to_be_bytes());
     mtu_4096: QpContext, n = open() => {
         n.create(&rc());
         n.transition(Opcode::INIT2RTR_QP, &QpContext { sizes: rc().sizes.with_mtu(5), ..rc() })

@@ -1,0 +1,178 @@
+//! What Linux in the lab cannot exercise: windows, and loss under atomics, UC and migration.
+
+use mthca_abi::card::Number;
+use mthca_abi::card::command::{Opcode, Status};
+use mthca_abi::card::cq::Syndrome;
+use mthca_abi::card::eq::EventType;
+use mthca_abi::card::memory::{MptEntry, wire_key};
+use mthca_abi::card::qp::{Migration, Optional, QpContext, QpParameters, QpState, Service};
+use mthca_abi::card::wqe::{AtomicSegment, BindAccess, BindSegment, WqeOpcode};
+use mthca_sim::{Fabric, Model};
+use zerocopy::transmute;
+
+use crate::host::*;
+use crate::queues::*;
+
+const SPARE_REGION: u32 = 17;
+const WINDOW: u32 = 18;
+
+fn reconnect(nodes: [&Node; 2], change: impl Fn(&mut QpContext)) {
+    for (node, peer) in nodes.into_iter().zip([2, 1]) {
+        let mut context = qp_context(QP, peer);
+        change(&mut context);
+        node.reset_qp();
+        node.connect(&context);
+    }
+}
+
+fn add_spare_region(node: &Node) {
+    let mut entry = region(SPARE_REGION);
+    entry.flags = entry.flags.with_bindable(true).with_atomic(true).with_remote_write(false);
+    assert_eq!(node.give(Opcode::SW2HW_MPT, SPARE_REGION, &entry), Status::Ok);
+}
+
+fn with_window() -> Node {
+    let node = Node::looped();
+    add_spare_region(&node);
+    let window = MptEntry { key: WINDOW.into(), pd: Number::of(PD), ..MptEntry::default() };
+    assert_eq!(node.give(Opcode::SW2HW_MPT, WINDOW, &window), Status::Ok);
+    node
+}
+
+/// Binds the window to `length` bytes at 1 MiB, and returns its key.
+fn bind(node: &Node, tag: u32, region: u32, length: u64) -> u32 {
+    let key = wire_key(tag << 24 | WINDOW);
+    let segment = BindSegment {
+        access: BindAccess::new().with_remote_write(true),
+        new_key: key.into(),
+        region_key: wire_key(region).into(),
+        address: MIB.into(),
+        length: length.into(),
+        ..BindSegment::default()
+    };
+    let units: [[u8; 16]; 2] = transmute!(segment);
+    node.send(WqeOpcode::Bind, &units);
+    key
+}
+
+#[test]
+fn a_window_opens_only_its_range_and_only_under_its_latest_key() {
+    for (stale, len, allowed) in [(false, 100, true), (false, 101, false), (true, 100, false)] {
+        let node = with_window();
+        let data = node.fill(DATA, 100);
+        let [old, new] = [1, 2].map(|tag| bind(&node, tag, SPARE_REGION, 100));
+        node.send(
+            WqeOpcode::Write,
+            &[remote(MIB, if stale { old } else { new }), local(DATA, len)],
+        );
+        // The queue pair is its own responder, and fails as that first.
+        assert_eq!(node.events(), Vec::from_iter((!allowed).then_some(EventType::QpAccessError)));
+        assert_eq!(node.holds(MIB, &data), allowed);
+        node.assert_clean();
+    }
+}
+
+#[test]
+fn a_region_cannot_go_while_a_window_is_bound_to_it() {
+    let node = with_window();
+    bind(&node, 1, SPARE_REGION, 100);
+    node.wait();
+    assert_eq!(node.run(Opcode::HW2SW_MPT, 0, SPARE_REGION), Status::RegionHasWindows);
+    bind(&node, 2, SPARE_REGION, 0);
+    node.wait();
+    assert_eq!(node.run(Opcode::HW2SW_MPT, 0, SPARE_REGION), Status::Ok);
+
+    bind(&node, 3, REGION_INDEX, 100);
+    assert_eq!(node.results(), [Ok(0), Ok(0), Err(Syndrome::WindowBind)], "it is not bindable");
+    node.assert_clean();
+}
+
+#[test]
+fn an_atomic_whose_answer_is_lost_is_not_executed_again() {
+    let [a, b] = Node::stepped_pair(0);
+    add_spare_region(&b);
+    reconnect([&a, &b], |context| {
+        context.requester.set_atomics(true);
+        context.responder.set_atomics(true);
+    });
+    let mut loss = fastrand::Rng::with_seed(1);
+    a.fabric.drop_packets(move |packet| packet[8] == 0x12 && loss.u8(..3) == 0);
+    let add = transmute!(AtomicSegment { swap_or_add: 5.into(), compare: 0.into() });
+    for slot in 0..12 {
+        let target = remote(DATA, wire_key(SPARE_REGION));
+        a.send(WqeOpcode::FetchAdd, &[target, add, local(DATA + slot * 8, 8)]);
+    }
+    assert_eq!(a.results(), [Ok(8); 12]);
+    assert_eq!(a.get::<[u64; 12]>(REGION + DATA), std::array::from_fn(|slot| slot as u64 * 5));
+    assert_eq!(b.get::<u64>(REGION + DATA), 60);
+}
+
+#[test]
+fn a_uc_message_with_a_gap_is_lost_and_its_receive_is_used_again() {
+    let [a, b] = Node::stepped_pair(0);
+    reconnect([&a, &b], |context| context.flags.set_service(Service::Uc));
+    let mut seen = 0;
+    a.fabric.drop_packets(move |_| {
+        seen += 1;
+        seen == 2
+    });
+    let data = a.fill(MIB, 3000);
+    b.receive(DATA, 6000);
+    a.send(WqeOpcode::Send, &[local(DATA, 5000)]);
+    a.send(WqeOpcode::Send, &[local(MIB, 3000)]);
+    assert_eq!((a.results(), b.results()), (vec![Ok(5000), Ok(3000)], vec![Ok(3000)]));
+    assert!(b.holds(DATA, &data));
+}
+
+#[test]
+fn a_uc_send_error_stops_only_the_send_queue_until_it_is_recovered() {
+    let [a, b] = Node::stepped_pair(0);
+    reconnect([&a, &b], |context| context.flags.set_service(Service::Uc));
+    a.receive(DATA, 1);
+    a.send(WqeOpcode::Send, &[local(REGION_SIZE, 1)]);
+    a.send(WqeOpcode::Send, &[]);
+    assert_eq!(a.results(), [Err(Syndrome::LocalProtection), Err(Syndrome::Flushed)]);
+    assert_eq!(a.card.qp_context(QP).unwrap().flags.state(), QpState::SendQueueError);
+
+    assert_eq!(a.transition(Opcode::SQERR2RTS_QP, &qp_context(QP, 2)), Status::Ok);
+    b.receive(DATA, 9);
+    a.send(WqeOpcode::Send, &[local(DATA, 9)]);
+    assert_eq!((a.results(), b.results()), (vec![Ok(9)], vec![Ok(9)]));
+    a.assert_clean();
+}
+
+#[test]
+fn an_armed_connection_migrates_when_its_retries_run_out() {
+    let [a, b] = Node::stepped_pair(0);
+    for (node, peer) in [(&a, 2), (&b, 1)] {
+        let mut context = qp_context(QP, peer);
+        context.alternate_path = context.path;
+        context.alternate_path.class.set_service_level(5);
+        context.flags.set_migration(Migration::Rearm);
+        let optional = (Optional::ALTERNATE_PATH | Optional::MIGRATION).bits().into();
+        node.give(
+            Opcode::RTS2RTS_QP,
+            QP,
+            &QpParameters { optional, context, ..Default::default() },
+        );
+    }
+    a.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
+    a.wait();
+    a.fabric.drop_packets(|packet| packet[1] >> 4 != 5);
+    a.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
+    assert_eq!(a.results(), [Ok(0); 2]);
+    assert_eq!([a.events(), b.events()], [[EventType::PathMigrated]; 2]);
+    a.assert_clean();
+}
+
+#[test]
+fn old_firmware_misreports_a_failed_receive_in_the_last_slot() {
+    let fabric =
+        Fabric::builder().card(Model::Sinai).firmware(1, 0, 800).stepped().build().unwrap();
+    let node = Node::new(Host::attach(&fabric, 0));
+    node.connect(&qp_context(QP, 1));
+    (0..DEPTH).for_each(|_| node.receive(DATA, 1));
+    node.run(Opcode::TO_ERR_QP, 0, QP);
+    let named: Vec<_> = node.completions().iter().map(|cqe| cqe.wqe.get()).collect();
+    assert_eq!(named[DEPTH as usize - 2..], [RC_RINGS + (DEPTH - 2) * 64, RC_RINGS - 1]);
+}
