@@ -91,13 +91,13 @@ impl Spec {
         if self.is_tavor() { &TAVOR } else { &MEM_FREE }
     }
 
+    /// There is no upper limit: Linux uses all 24 bits, whatever QUERY_DEV_LIM says.
     pub fn require_usable_pd(&self, pd: u32) -> Checked {
         require!(
             pd >= self.limits().reserved_pds.into(),
             ReservedResource,
             "PD {pd} is firmware's"
         );
-        require!(pd < 1 << self.limits().log_max_pds, BadParameter, "PD {pd}");
         Ok(())
     }
 }
