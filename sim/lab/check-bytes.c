@@ -2,224 +2,7 @@
  * Moves data between two cards with Linux's verbs, and checks every byte of both buffers.
  * Usage: check-bytes REQUESTER_DEVICE RESPONDER_DEVICE CASE, or check-bytes --list
  */
-#include <arpa/inet.h>
-#include <errno.h>
-#include <infiniband/verbs.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
-#include <unistd.h>
-
-#define COUNT(array) (sizeof(array) / sizeof(*(array)))
-#define REQUIRE(condition) \
-	do { \
-		if (!(condition)) { \
-			fprintf(stderr, "line %d: not %s (errno %d)\n", __LINE__, #condition, errno); \
-			exit(1); \
-		} \
-	} while (0)
-
-enum { BUFFER = 1100 * 1024, DEPTH = 512, SEGMENTS = 3, GAP = 5, INLINE = 200, IMMEDIATE = 0x01020304 };
-/* Close to the end of the 24 bits, so that sequence numbers wrap. */
-enum { FIRST_PSN = 0xfffff0 };
-
-struct end {
-	struct ibv_context *context;
-	struct ibv_pd *pd;
-	struct ibv_cq *cq;
-	struct ibv_qp *qp;
-	struct ibv_mr *mr;
-	uint8_t *memory;
-	/* What `memory` must hold. */
-	uint8_t *expected;
-};
-
-static struct end requester, responder;
-static const uint32_t sizes[] = { 0, 1, 3, 255, 1023, 1024, 1025, 4096, 65537, 1024 * 1024 };
-
-static void open_end(struct end *end, const char *name)
-{
-	struct ibv_device **device = ibv_get_device_list(NULL);
-	REQUIRE(device);
-	while (*device && strcmp(ibv_get_device_name(*device), name))
-		device++;
-	REQUIRE(*device);
-	REQUIRE(end->context = ibv_open_device(*device));
-	REQUIRE(end->pd = ibv_alloc_pd(end->context));
-	REQUIRE(end->cq = ibv_create_cq(end->context, 2 * DEPTH, NULL, NULL, 0));
-	REQUIRE(end->memory = malloc(BUFFER));
-	REQUIRE(end->expected = malloc(BUFFER));
-	for (size_t i = 0; i < BUFFER; i++)
-		end->memory[i] = end->expected[i] = random();
-	int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-	REQUIRE(end->mr = ibv_reg_mr(end->pd, end->memory, BUFFER, access));
-	struct ibv_qp_init_attr init = {
-		.send_cq = end->cq,
-		.recv_cq = end->cq,
-		.cap = { DEPTH, DEPTH, SEGMENTS, SEGMENTS, INLINE },
-		.qp_type = IBV_QPT_RC,
-	};
-	REQUIRE(end->qp = ibv_create_qp(end->pd, &init));
-}
-
-static void connect_end(struct end *end, const struct end *peer, bool global)
-{
-	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RESET };
-	REQUIRE(!ibv_modify_qp(end->qp, &attr, IBV_QP_STATE));
-
-	struct ibv_port_attr port;
-	REQUIRE(!ibv_query_port(peer->context, 1, &port));
-	attr = (struct ibv_qp_attr){
-		.qp_state = IBV_QPS_INIT,
-		.port_num = 1,
-		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
-		.path_mtu = IBV_MTU_1024,
-		.dest_qp_num = peer->qp->qp_num,
-		.rq_psn = FIRST_PSN,
-		.sq_psn = FIRST_PSN,
-		.max_dest_rd_atomic = 4,
-		.max_rd_atomic = 4,
-		.min_rnr_timer = 16,
-		.timeout = 14,
-		.retry_cnt = 3,
-		.rnr_retry = 7,
-		.ah_attr = { .dlid = port.lid, .port_num = 1, .is_global = global, .grh.hop_limit = 1 },
-	};
-	REQUIRE(!ibv_query_gid(peer->context, 1, 0, &attr.ah_attr.grh.dgid));
-	REQUIRE(!ibv_modify_qp(end->qp, &attr,
-			       IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-	attr.qp_state = IBV_QPS_RTR;
-	REQUIRE(!ibv_modify_qp(end->qp, &attr,
-			       IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-			       IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-	attr.qp_state = IBV_QPS_RTS;
-	REQUIRE(!ibv_modify_qp(end->qp, &attr,
-			       IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-			       IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
-}
-
-static void connect_both(bool global)
-{
-	connect_end(&requester, &responder, global);
-	connect_end(&responder, &requester, global);
-}
-
-static struct ibv_wc await(struct end *end, uint64_t id, enum ibv_wc_status status)
-{
-	struct ibv_wc wc;
-	time_t deadline = time(NULL) + 30;
-	int found;
-	while (!(found = ibv_poll_cq(end->cq, 1, &wc)))
-		REQUIRE(time(NULL) < deadline);
-	REQUIRE(found == 1);
-	if (wc.status != status)
-		fprintf(stderr, "request %lu: %s\n", wc.wr_id, ibv_wc_status_str(wc.status));
-	REQUIRE(wc.status == status && wc.wr_id == id && wc.qp_num == end->qp->qp_num);
-	return wc;
-}
-
-static void compare(void)
-{
-	REQUIRE(!memcmp(requester.memory, requester.expected, BUFFER));
-	REQUIRE(!memcmp(responder.memory, responder.expected, BUFFER));
-}
-
-/* Up to SEGMENTS pieces of a buffer, with gaps between them. */
-struct list {
-	struct end *end;
-	struct ibv_sge sge[SEGMENTS];
-	int count;
-};
-
-static struct list list_of(struct end *end, size_t offset, uint32_t size, int pieces)
-{
-	struct list list = { .end = end };
-	for (; pieces; pieces--) {
-		uint32_t length = size / pieces;
-		if (length)
-			list.sge[list.count++] =
-				(struct ibv_sge){ (uintptr_t)end->memory + offset, length, end->mr->lkey };
-		offset += length + GAP;
-		size -= length;
-	}
-	return list;
-}
-
-static uint8_t *expected_at(const struct list *list, int piece)
-{
-	return list->end->expected + (list->sge[piece].addr - (uintptr_t)list->end->memory);
-}
-
-/* Does to the expected contents what the cards are to do to the real ones. */
-static void expect_copy(const struct list *to, const struct list *from)
-{
-	static uint8_t message[BUFFER];
-	size_t size = 0, done = 0;
-	for (int i = 0; i < from->count; size += from->sge[i++].length)
-		memcpy(message + size, expected_at(from, i), from->sge[i].length);
-	for (int i = 0; i < to->count && done < size; done += to->sge[i++].length)
-		memcpy(expected_at(to, i), message + done,
-		       size - done < to->sge[i].length ? size - done : to->sge[i].length);
-}
-
-static void post_receive(uint64_t id, struct list *list)
-{
-	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = list->sge, .num_sge = list->count }, *bad;
-	REQUIRE(!ibv_post_recv(responder.qp, &wr, &bad));
-}
-
-static struct ibv_send_wr request(uint64_t id, enum ibv_wr_opcode opcode, struct list *local,
-				  size_t remote_offset)
-{
-	return (struct ibv_send_wr){
-		.wr_id = id,
-		.sg_list = local->sge,
-		.num_sge = local->count,
-		.opcode = opcode,
-		.send_flags = IBV_SEND_SIGNALED,
-		.imm_data = htonl(IMMEDIATE),
-		.wr.rdma = { (uintptr_t)responder.memory + remote_offset, responder.mr->rkey },
-	};
-}
-
-static void post(struct ibv_send_wr wr)
-{
-	struct ibv_send_wr *bad;
-	REQUIRE(!ibv_post_send(requester.qp, &wr, &bad));
-}
-
-static void transfer(enum ibv_wr_opcode opcode, uint32_t size, int pieces, int flags)
-{
-	bool is_send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-	bool immediate = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-	size_t offset = random() % 8192;
-	struct list local = list_of(&requester, random() % 8192, size, pieces), none = { 0 };
-	struct list remote = is_send ? list_of(&responder, offset, size + 9, SEGMENTS + 1 - pieces) :
-				       list_of(&responder, offset, size, 1);
-	if (is_send || immediate)
-		post_receive(1, is_send ? &remote : &none);
-
-	struct ibv_send_wr wr = request(2, opcode, &local, offset);
-	wr.send_flags |= flags;
-	post(wr);
-	struct ibv_wc wc = await(&requester, 2, IBV_WC_SUCCESS);
-	if (opcode == IBV_WR_RDMA_READ) {
-		REQUIRE(wc.opcode == IBV_WC_RDMA_READ && wc.byte_len == size);
-		expect_copy(&local, &remote);
-	} else {
-		REQUIRE(wc.opcode == (is_send ? IBV_WC_SEND : IBV_WC_RDMA_WRITE));
-		expect_copy(&remote, &local);
-	}
-	if (is_send || immediate) {
-		wc = await(&responder, 1, IBV_WC_SUCCESS);
-		REQUIRE(wc.opcode == (is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
-		REQUIRE(wc.byte_len == size && !!(wc.wc_flags & IBV_WC_WITH_IMM) == immediate);
-		REQUIRE(!immediate || ntohl(wc.imm_data) == IMMEDIATE);
-	}
-	compare();
-}
+#include "check-bytes.h"
 
 static void sweep(enum ibv_wr_opcode opcode)
 {
@@ -312,10 +95,8 @@ static void long_batches(void)
 static void late_receive(void)
 {
 	struct list from = list_of(&requester, 0, 5000, 1), to = list_of(&responder, 7, 5000, 2);
-	struct ibv_wc wc;
 	post(request(1, IBV_WR_SEND, &from, 0));
-	usleep(200 * 1000);
-	REQUIRE(!ibv_poll_cq(requester.cq, 1, &wc));
+	require_quiet(&requester);
 	post_receive(2, &to);
 	await(&requester, 1, IBV_WC_SUCCESS);
 	await(&responder, 2, IBV_WC_SUCCESS);
@@ -349,10 +130,9 @@ static void errors(void)
 	struct list outside = list_of(&requester, BUFFER - 4999, 5000, 1);
 	refused(request(4, IBV_WR_RDMA_WRITE, &outside, 0), IBV_WC_LOC_PROT_ERR);
 
-	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 	struct list small = list_of(&responder, 0, 10, 1);
 	post_receive(5, &small);
-	REQUIRE(!ibv_modify_qp(responder.qp, &attr, IBV_QP_STATE));
+	set_state(&responder, IBV_QPS_ERR);
 	await(&responder, 5, IBV_WC_WR_FLUSH_ERR);
 	refused(request(6, IBV_WR_SEND, &local, 0), IBV_WC_RETRY_EXC_ERR);
 
@@ -361,6 +141,186 @@ static void errors(void)
 	await(&requester, 8, IBV_WC_REM_INV_REQ_ERR);
 	await(&responder, 7, IBV_WC_LOC_LEN_ERR);
 	compare();
+}
+
+/* Tavor reports all of these in one completion a queue, which libmthca must unfold exactly. */
+static void error_chains(void)
+{
+	struct list local = list_of(&requester, 0, 8, 1);
+	struct ibv_send_wr wrs[3];
+	for (int round = 0; round < 2; round++) {
+		for (int batch = 0; batch < 4; batch++) {
+			for (int i = 0; i < 3; i++) {
+				wrs[i] = request(batch * 3 + i, IBV_WR_SEND, &local, 0);
+				wrs[i].next = i < 2 ? &wrs[i + 1] : NULL;
+			}
+			post(wrs[0]);
+		}
+		/* The second round finds the queue pair in the error state. */
+		set_state(&requester, IBV_QPS_ERR);
+		for (int id = 0; id < 12; id++)
+			await(&requester, id, IBV_WC_WR_FLUSH_ERR);
+	}
+	require_quiet(&requester);
+
+	struct list target = list_of(&responder, 0, 8, 1);
+	for (int round = 0; round < 2; round++) {
+		for (int id = 0; id < DEPTH - 1; id++)
+			post_receive(id, &target);
+		set_state(&responder, IBV_QPS_ERR);
+		for (int id = 0; id < DEPTH - 1; id++)
+			await(&responder, id, IBV_WC_WR_FLUSH_ERR);
+	}
+	require_quiet(&responder);
+}
+
+static void atomic(enum ibv_wr_opcode opcode, uint64_t compare_add, uint64_t swap)
+{
+	struct list local = list_of(&requester, 3, 8, 1);
+	struct ibv_send_wr wr = request(1, opcode, &local, 0);
+	wr.wr.atomic = (typeof(wr.wr.atomic)){ (uintptr_t)responder.memory, compare_add, swap,
+					       responder.mr->rkey };
+	post(wr);
+	await(&requester, 1, IBV_WC_SUCCESS);
+	uint64_t *word = (uint64_t *)responder.expected;
+	memcpy(requester.expected + 3, word, 8);
+	if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+		*word += compare_add;
+	else if (*word == compare_add)
+		*word = swap;
+	compare();
+}
+
+static void atomics(void)
+{
+	atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, 0x01020304050607ff, 0);
+	atomic(IBV_WR_ATOMIC_CMP_AND_SWP, 1, 2);
+	atomic(IBV_WR_ATOMIC_CMP_AND_SWP, *(uint64_t *)responder.expected, 3);
+}
+
+static void unreliable(void)
+{
+	start(IBV_QPT_UC);
+	sweep(IBV_WR_SEND);
+	sweep(IBV_WR_RDMA_WRITE_WITH_IMM);
+}
+
+static void datagram(struct ibv_ah_attr path, uint32_t qp, uint32_t size, bool arrives)
+{
+	struct list from = list_of(&requester, random() % 8192, size, 2);
+	struct list to = list_of(&responder, 0, 4096, 1), payload = list_of(&responder, 40, size, 1);
+	struct ibv_send_wr wr = request(2, IBV_WR_SEND, &from, 0);
+	wr.wr.ud = (typeof(wr.wr.ud)){ ibv_create_ah(requester.pd, &path), qp, QKEY };
+	REQUIRE(wr.wr.ud.ah);
+	if (arrives)
+		post_receive(1, &to);
+	post(wr);
+	await(&requester, 2, IBV_WC_SUCCESS);
+	if (!arrives)
+		return;
+	struct ibv_wc wc = await(&responder, 1, IBV_WC_SUCCESS);
+	REQUIRE(wc.byte_len == 40 + size && wc.src_qp == requester.qp->qp_num);
+	REQUIRE(wc.slid == path_to(&requester, 1, false).dlid);
+	REQUIRE(!!(wc.wc_flags & IBV_WC_GRH) == path.is_global);
+	if (path.is_global) {
+		REQUIRE(!memcmp(&((struct ibv_grh *)responder.memory)->dgid, &path.grh.dgid, 16));
+		memcpy(responder.expected, responder.memory, 40);
+	}
+	expect_copy(&payload, &from);
+	compare();
+}
+
+static void datagrams(void)
+{
+	start(IBV_QPT_UD);
+	for (uint32_t size = 0; size <= 2048; size += size < 4 ? 1 : 511)
+		for (int global = 0; global < 2; global++)
+			datagram(path_to(&responder, 1, global), responder.qp->qp_num, size, true);
+}
+
+/* More groups than the simulator has hash values, so Linux must chain them, and unchain some. */
+static void multicast(void)
+{
+	enum { GROUPS = 9 };
+	struct ibv_ah_attr path = { .dlid = 0xc001, .port_num = 1, .is_global = 1 };
+	uint8_t *gid = path.grh.dgid.raw;
+	start(IBV_QPT_UD);
+	gid[0] = 0xff;
+	for (gid[15] = 0; gid[15] < GROUPS; gid[15]++)
+		REQUIRE(!ibv_attach_mcast(responder.qp, &path.grh.dgid, path.dlid));
+	for (gid[15] = 0; gid[15] < GROUPS; gid[15] += 2)
+		REQUIRE(!ibv_detach_mcast(responder.qp, &path.grh.dgid, path.dlid));
+	for (gid[15] = 1; gid[15] < GROUPS; gid[15] += 2)
+		datagram(path, 0xffffff, 100, true);
+
+	struct list to = list_of(&responder, 0, 4096, 1);
+	post_receive(1, &to);
+	for (gid[15] = 0; gid[15] < GROUPS; gid[15] += 2)
+		datagram(path, 0xffffff, 100, false);
+	require_quiet(&responder);
+}
+
+static void shared_queue(void)
+{
+	struct ibv_srq_init_attr init = { .attr = { .max_wr = 7, .max_sge = SEGMENTS } };
+	REQUIRE(responder.srq = ibv_create_srq(responder.pd, &init));
+	start(IBV_QPT_RC);
+	sweep(IBV_WR_SEND);
+
+	struct ibv_srq_attr attr = { .srq_limit = 1 };
+	REQUIRE(!ibv_modify_srq(responder.srq, &attr, IBV_SRQ_LIMIT));
+	transfer(IBV_WR_SEND, 10, 1, 0);
+	await_event(&responder, IBV_EVENT_SRQ_LIMIT_REACHED);
+	REQUIRE(!ibv_query_srq(responder.srq, &attr) && attr.srq_limit == 0);
+	set_state(&responder, IBV_QPS_ERR);
+	await_event(&responder, IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+/* Grows and shrinks with completions waiting, at every position in the ring. */
+static void resize(void)
+{
+	struct list none = { 0 };
+	for (int round = 0; round < 24; round++) {
+		for (int id = 0; id < 5; id++) {
+			post_receive(id, &none);
+			post(request(id, IBV_WR_SEND, &none, 0));
+		}
+		for (int id = 0; id < 5; id++)
+			await(&responder, id, IBV_WC_SUCCESS);
+		REQUIRE(!ibv_resize_cq(requester.cq, round % 2 ? 15 : 7));
+		post(request(5, IBV_WR_RDMA_WRITE, &none, 0));
+		post(request(6, IBV_WR_RDMA_WRITE, &none, 0));
+		for (int id = 0; id < 7; id++)
+			await(&requester, id, IBV_WC_SUCCESS);
+	}
+}
+
+static void drain(void)
+{
+	struct list none = { 0 };
+	set_state(&requester, IBV_QPS_SQD);
+	await_event(&requester, IBV_EVENT_SQ_DRAINED);
+	post(request(1, IBV_WR_RDMA_WRITE, &none, 0));
+	require_quiet(&requester);
+	set_state(&requester, IBV_QPS_RTS);
+	await(&requester, 1, IBV_WC_SUCCESS);
+}
+
+static void migration(void)
+{
+	struct end *ends[] = { &requester, &responder };
+	struct ibv_qp_attr attr = { .path_mig_state = IBV_MIG_REARM, .alt_port_num = 2, .alt_timeout = 14 };
+	struct ibv_qp_init_attr init;
+	for (int i = 0; i < 2; i++) {
+		attr.alt_ah_attr = path_to(ends[!i], 2, false);
+		REQUIRE(!ibv_modify_qp(ends[i]->qp, &attr, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE));
+	}
+	transfer(IBV_WR_SEND, 5000, 1, 0);
+	attr.path_mig_state = IBV_MIG_MIGRATED;
+	REQUIRE(!ibv_modify_qp(requester.qp, &attr, IBV_QP_PATH_MIG_STATE));
+	transfer(IBV_WR_RDMA_READ, 5000, 1, 0);
+	await_event(&responder, IBV_EVENT_PATH_MIG);
+	REQUIRE(!ibv_query_qp(responder.qp, &attr, IBV_QP_PORT, &init) && attr.port_num == 2);
 }
 
 static const struct {
@@ -376,6 +336,15 @@ static const struct {
 	{ "long-batches", long_batches },
 	{ "late-receive", late_receive },
 	{ "errors", errors },
+	{ "error-chains", error_chains },
+	{ "atomics", atomics },
+	{ "unreliable", unreliable },
+	{ "datagrams", datagrams },
+	{ "multicast", multicast },
+	{ "shared-queue", shared_queue },
+	{ "resize", resize },
+	{ "drain", drain },
+	{ "migration", migration },
 };
 
 int main(int argc, char **argv)
@@ -383,11 +352,13 @@ int main(int argc, char **argv)
 	bool list = argc == 2 && !strcmp(argv[1], "--list");
 	for (size_t i = 0; i < COUNT(cases); i++) {
 		if (list) {
-			puts(cases[i].name);
+			/* That one needs a second cable. */
+			if (cases[i].run != migration)
+				puts(cases[i].name);
 		} else if (argc == 4 && !strcmp(argv[3], cases[i].name)) {
 			open_end(&requester, argv[1]);
 			open_end(&responder, argv[2]);
-			connect_both(false);
+			start(IBV_QPT_RC);
 			cases[i].run();
 			/* The kernel frees everything, which tests that path too. */
 			return 0;

@@ -35,9 +35,9 @@ within() {
 	done
 }
 
-# Usage: port_is DEVICE STATE
+# Usage: port_is DEVICE STATE [PORT]
 port_is() {
-	grep -q "$2" "/sys/class/infiniband/$1/ports/1/state"
+	grep -q "$2" "/sys/class/infiniband/$1/ports/${3:-1}/state"
 }
 
 listening() {
@@ -47,9 +47,9 @@ listening() {
 # Usage: pair SERVER_COMMAND CLIENT_COMMAND
 # Runs two programs that meet on TCP port 18515. Both must succeed.
 pair() {
-	timeout 120 sh -c "exec $1" &
+	timeout 60 sh -c "exec $1" &
 	server=$!
-	if within 30 listening 18515 && timeout 120 sh -c "exec $2"; then
+	if within 30 listening 18515 && timeout 60 sh -c "exec $2"; then
 		wait $server
 	else
 		kill $server || true
@@ -58,9 +58,9 @@ pair() {
 	fi
 }
 
-# Usage: start_opensm DEVICE
+# Usage: start_opensm DEVICE [PORT]
 start_opensm() {
-	guid=$(cut -d: -f5- "/sys/class/infiniband/$1/ports/1/gids/0" | tr -d :)
+	guid=$(cut -d: -f5- "/sys/class/infiniband/$1/ports/${2:-1}/gids/0" | tr -d :)
 	opensm --guid "0x$guid" --log_file /mnt/logs/opensm >/dev/null 2>&1 &
 	opensm=$!
 }
@@ -77,8 +77,9 @@ has_exited() {
 
 no_kernel_warning() {
 	dmesg --level=emerg,alert,crit,err,warn >>logs/warnings
-	cat logs/warnings
-	[ ! -s logs/warnings ]
+	# README.md says why these three are the lab's doing.
+	! grep -v -e 'No bridge found for' -e 'hrtimer: interrupt took' \
+		-e 'unlocked secondary bus reset via: __pci_reset_function_locked' logs/warnings
 }
 
 finish() {
