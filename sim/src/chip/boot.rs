@@ -193,7 +193,11 @@ impl Chip {
         require!(given >= needed, TooLittleMemory, "{given} of {needed} auxiliary pages");
         for block in self.blocks(command)? {
             let memory = &mut self.core.memory;
-            self.boot.dirty_pages.extend(memory.icm.map(&memory.bus, &block)?);
+            self.boot.dirty_pages.extend(memory.icm.map(
+                &memory.bus,
+                &block,
+                &memory.tables.uars.extent(),
+            )?);
         }
         if self.boot.stage == Stage::Open { self.require_zeroed_icm(0..0) } else { Ok(()) }
     }

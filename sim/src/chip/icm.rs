@@ -49,13 +49,23 @@ pub(super) fn is_zeroed(bus: &Iommu, page: u64) -> Checked<bool> {
 
 impl Icm {
     /// Maps a block, and returns the ICM addresses of its pages that are not zeroed.
-    pub fn map(&mut self, bus: &Iommu, block: &PageMapping) -> Checked<Vec<u64>> {
+    ///
+    /// An unused page among `records` may be mapped again. Linux does so when a process has freed all
+    /// of a page's doorbell records and takes another.
+    pub fn map(
+        &mut self,
+        bus: &Iommu,
+        block: &PageMapping,
+        records: &Range<u64>,
+    ) -> Checked<Vec<u64>> {
         let extent = block_extent(block)?;
         let (start, len) = (block.icm_address.get(), extent.end - extent.start);
         require!(start % len == 0, BlockAlignment, "{len:#x} bytes at ICM address {start:#x}");
         let range = start..start.saturating_add(len);
         require!(range.end <= self.size, IcmRange, "{range:x?} is beyond {:#x}", self.size);
-        let taken = self.pages.range(page_numbers(&range)).next().is_some();
+        let replaceable = overlap(&range, records);
+        let taken =
+            self.pages.range(page_numbers(&range)).any(|(_, page)| page.users > 0 || !replaceable);
         require!(!taken, IcmRange, "{len:#x} bytes at {start:#x} are mapped already");
 
         let mut dirty = Vec::new();

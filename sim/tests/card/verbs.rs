@@ -176,3 +176,10 @@ fn old_firmware_misreports_a_failed_receive_in_the_last_slot() {
     let named: Vec<_> = node.completions().iter().map(|cqe| cqe.wqe.get()).collect();
     assert_eq!(named[DEPTH as usize - 2..], [RC_RINGS + (DEPTH - 2) * 64, RC_RINGS - 1]);
 }
+
+#[test]
+fn an_unbind_needs_a_valid_region_key_too() {
+    let node = with_window();
+    bind(&node, 1, 99, 0);
+    assert_eq!(node.results(), [Err(Syndrome::WindowBind)]);
+}

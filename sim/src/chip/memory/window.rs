@@ -19,6 +19,13 @@ impl Memory {
         if request.length != 0 {
             let stays = old.length != 0 && old.region_key == region_key;
             self.check_binding(pd, request, stays)?;
+        } else if self
+            .find(region_key)
+            .is_none_or(|region| !region.entry.flags.region() || region.entry.pd.value() != pd)
+        {
+            return Err(Fault::Denied(
+                "even an unbind must name a region of this protection domain",
+            ));
         }
         self.detach_window(&old)?;
         if request.length != 0 {
