@@ -34,3 +34,15 @@ stop() {
 	kill -KILL "$1"
 	wait "$1" || true
 }
+
+# Usage: memory_is_hidden CARD     It has BARs for its registers and doorbells only.
+memory_is_hidden() {
+	[ "$(lspci -vs "$1" | grep -c 'Memory at')" = 2 ]
+}
+
+# Usage: intx_fired CARD     While it is open: the kernel has passed on an interrupt from its line.
+intx_fired() {
+	awk -v name="vfio-intx($1)" '
+		index($0, name) { for (cpu = 2; $cpu ~ /^[0-9]+$/; cpu++) count += $cpu }
+		END { exit !count }' /proc/interrupts
+}
