@@ -15,6 +15,21 @@ use crate::hca::KeyAccess;
 ///
 /// A peer may write at any moment, so such a region gives only copies, never a slice. Dropping it
 /// cuts the peers off, except from the [windows](crate::MemoryWindow) that are bound to it.
+///
+/// ```
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+/// # fn main() -> mthca::Result<()> { set_up!(pd, tx, _rx, cq);
+/// use mthca::{Inline, Request, access};
+///
+/// let region = pd.region(4096, access::ReadWrite)?;
+/// // A peer that is told `region.remote()` can then:
+/// let place = region.remote().offset(100);
+/// tx.post(Request::write(Inline(b"ping"), place, 1).unsignaled())?;
+/// tx.read(pd.buffer(4)?, place, 2)?;
+/// # cq.wait(TIMEOUT)?;
+/// # assert_eq!(cq.wait(TIMEOUT)?.unwrap().into_buffer().as_deref(), Some(&b"ping"[..]));
+/// # Ok(()) }
+/// ```
 pub struct MemoryRegion<A> {
     /// Shared only with the windows that are bound to it.
     pub(super) registration: Arc<Registration>,

@@ -36,6 +36,7 @@ use crate::ring::shared_slots::{SharedProducer, SharedSlots};
 /// let ((mut tx, _), _other) = (one.connect(ends.1)?, other.connect(ends.0)?);
 ///
 /// srq.post(pd.buffer(64)?, 7)?;
+/// srq.arm(1)?; // The device's event streams will hear when it is empty.
 /// tx.post(mthca::Request::send(mthca::Inline(b"ping"), 1).unsignaled())?;
 /// let done = cq.wait(TIMEOUT)?.unwrap();
 /// assert_eq!((done.tag, done.queue_pair), (7, ends.1.queue_pair));

@@ -139,7 +139,8 @@ fn a_card_in_flash_recovery_is_named_as_such() {
 }
 
 #[test]
-fn old_firmware_works_within_what_it_has() {
+fn old_firmware_draws_a_warning_and_works_within_what_it_has() {
+    only_old_firmware_draws_a_warning();
     for (model, (major, minor, subminor)) in
         [(Model::Tavor, (3, 0, 0)), (Model::Sinai, (1, 0, 800)), (Model::Arbel, (5, 1, 400))]
     {
@@ -156,4 +157,24 @@ fn old_firmware_works_within_what_it_has() {
         (0..4).for_each(|tag| drop(b.fails(tag, WorkError::Flushed)));
         assert!(fabric.violations().is_empty());
     }
+}
+
+/// Not a test of its own: if another thread came to the warning first, tracing could switch it off.
+fn only_old_firmware_draws_a_warning() {
+    let warnings = |builder: FabricBuilder| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let logger = tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::WARN)
+            .with_writer(log.reopen().unwrap());
+        let fabric = builder.stepped().build().unwrap();
+        tracing::subscriber::with_default(logger.finish(), || {
+            OpenOptions::new().open_simulated(&card(&fabric, 0)).unwrap()
+        });
+        std::fs::read_to_string(log).unwrap()
+    };
+    for &model in Model::ALL {
+        assert_eq!(warnings(Fabric::builder().card(model)), "");
+    }
+    let old = warnings(Fabric::builder().card(Model::Sinai).firmware(1, 0, 800));
+    assert!(old.contains("firmware is 1.0.800, and the latest is 1.2."), "{old}");
 }

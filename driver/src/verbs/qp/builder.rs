@@ -39,6 +39,18 @@ impl ProtectionDomain {
     }
 
     /// Likewise, an unreliable connected one.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// let qp = pd.uc_queue_pair(&port, &cq).build()?;
+    /// # let peer = qp.endpoint()?;
+    /// let (mut tx, _rx) = qp.connect(peer)?;
+    /// // It succeeds once it has left, though the peer has no receive for it.
+    /// tx.send_inline(b"ping", 1)?;
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().result, Ok(()));
+    /// # Ok(()) }
+    /// ```
     pub fn uc_queue_pair(&self, port: &Port, cq: &CompletionQueue) -> QueuePairBuilder<Uc> {
         QueuePairBuilder::new(self, port, cq)
     }
