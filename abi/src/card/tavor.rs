@@ -8,7 +8,7 @@ use super::wqe::{MIN_STRIDE, WqeOpcode};
 /// The most WQEs that one receive doorbell can count. It writes that many as 0.
 pub const MAX_RECEIVES: u32 = 256;
 /// The parameter of an arm doorbell that fires for any completion since the last event, read or not.
-pub const ARM_FOR_NEXT: u32 = 0xffff_ffff;
+pub const ARM_WITHOUT_INDEX: u32 = 0xffff_ffff;
 /// Set in word 0 of every receive WQE, and of a shared receive queue's on any card.
 pub const RECEIVE_LINK_BIT: u32 = 1;
 

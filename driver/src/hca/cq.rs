@@ -13,7 +13,7 @@ use mthca_abi::card::doorbell::{
     self, ArmCommand, ArmDoorbell, ArmRequest, RecordKind, RecordOwner,
 };
 use mthca_abi::card::registers::HCR;
-use mthca_abi::card::tavor::{ARM_FOR_NEXT, CqCommand, CqDoorbell, CqRequest};
+use mthca_abi::card::tavor::{ARM_WITHOUT_INDEX, CqCommand, CqDoorbell, CqRequest};
 use mthca_firmware_cmds::commands::{DisableCq, EnableCq, ResizeCq};
 
 use super::doorbell_records::RecordLease;
@@ -128,8 +128,10 @@ impl HardwareCq {
                 CqCommand::ArmSolicited
             };
             let request = CqRequest::pack(cq, command);
-            doorbells
-                .ring::<{ doorbell::CQ }>(CqDoorbell { request, parameter: ARM_FOR_NEXT.into() });
+            doorbells.ring::<{ doorbell::CQ }>(CqDoorbell {
+                request,
+                parameter: ARM_WITHOUT_INDEX.into(),
+            });
             // Tavor is given no index. A read makes sure that it has seen the request, and that we
             // see what it completed before.
             self.hca.platform().read_register(HCR + offset_of!(Hcr, control));

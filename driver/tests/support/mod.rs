@@ -214,7 +214,11 @@ impl<T: Transport> End<T> {
     }
 
     pub fn post_receive(&mut self, capacity: usize, tag: u64) {
-        self.rx.post(self.pd.buffer(capacity).unwrap(), tag).unwrap();
+        self.offer(self.pd.buffer(capacity).unwrap(), tag);
+    }
+
+    pub fn offer(&mut self, destination: impl mthca::Destination, tag: u64) {
+        self.rx.post(destination, tag).unwrap();
         // Tavor's doorbell is a posted write, which the other card's packet could overtake.
         if std::env::var_os(DEVICES).is_some() {
             self.rx.state().unwrap();

@@ -26,7 +26,7 @@ fn a_datagram_gives_its_payload_and_a_sender_that_can_be_answered() {
         for (path, is_global) in [(local.global_route(gid_b, route), true), (local, false)] {
             let data = noise(2048, 1);
             let halves = BufferList::from([b.buffer(&[0; 48]), b.buffer(&[0; 2000])]);
-            b.rx.post(halves, 1).unwrap();
+            b.offer(halves, 1);
             // The handle is gone before the card reads the request.
             let handle = a.handle(path);
             a.tx.post(
@@ -186,7 +186,7 @@ fn groups_whose_hashes_collide_stay_apart() {
 
         let mut buffer = b.buffer(&[]);
         for pair in groups.chunks_exact(2) {
-            b.rx.post(buffer, 0).unwrap();
+            b.offer(buffer, 0);
             for &gid in pair {
                 let handle =
                     a.handle(Path::to(GROUP_LID).global_route(gid, GlobalRoute::default()));

@@ -4,7 +4,7 @@ use mthca_abi::card::command::Status;
 use mthca_abi::card::cq::{CqContext, Cqe, ResizeCq};
 use mthca_abi::card::doorbell::{ArmCommand, ArmDoorbell, RecordKind};
 use mthca_abi::card::eq::{CQ_OVERRUN, EventType};
-use mthca_abi::card::tavor::{ARM_FOR_NEXT, CqCommand, CqDoorbell};
+use mthca_abi::card::tavor::{ARM_WITHOUT_INDEX, CqCommand, CqDoorbell};
 use zerocopy::transmute;
 
 use super::Core;
@@ -109,7 +109,7 @@ impl CompletionQueue {
         };
         let unread = match parameter {
             // The doorbell is a posted write. Without this, a completion that beat it would be lost.
-            ARM_FOR_NEXT => self.unannounced,
+            ARM_WITHOUT_INDEX => self.unannounced,
             consumer => self.ring.producer.wrapping_sub(consumer) % self.ring.entries,
         };
         Ok(!self.fired && self.request_event(command, unread))

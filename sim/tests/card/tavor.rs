@@ -122,12 +122,12 @@ fn one_error_completion_stands_for_every_batch() {
 fn a_cq_is_silent_until_disarmed_and_then_owes_what_it_has_not_announced() {
     let (node, _) = open();
     for slot in 0..2 {
-        ring_cq(&node, CqCommand::ArmAny, ARM_FOR_NEXT);
+        ring_cq(&node, CqCommand::ArmAny, ARM_WITHOUT_INDEX);
         post(&node, WqeOpcode::Write, slot..slot + 1);
         assert_eq!(completion_events(&node), 1);
     }
     ring_eq(&node, EqCommand::DisarmCq, CQ);
-    ring_cq(&node, CqCommand::ArmAny, ARM_FOR_NEXT);
+    ring_cq(&node, CqCommand::ArmAny, ARM_WITHOUT_INDEX);
     assert_eq!(completion_events(&node), 2);
     node.assert_clean();
 
