@@ -8,13 +8,14 @@ use std::time::Duration;
 use mthca_abi::card::doorbell::ArmCommand;
 
 use super::posted::Posted;
+use super::room::{Room, Size};
 use super::{Completion, Context};
-use crate::error::{Error, PollError, Result, within};
-use crate::hca::{HardwareCq, Hca};
+use crate::error::{Error, PollError, Result};
+use crate::hca::HardwareCq;
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Signal};
 use crate::ring::completion::CompletionRing;
-use crate::ring::cqes::{Cqes, TAVOR_LAG};
+use crate::ring::cqes::Cqes;
 use crate::ring::inbox::Inbox;
 
 /// Where requests end. Any number of queue pairs can share one, and the thread that polls it need
@@ -28,7 +29,7 @@ pub struct CompletionQueue {
 pub(super) struct SharedCq {
     pub inbox: Arc<Inbox<Posted>>,
     pub hardware: HardwareCq,
-    room: Arc<Mutex<Room>>,
+    pub room: Arc<Mutex<Room>>,
     pub context: Arc<Context>,
 }
 
@@ -44,34 +45,6 @@ pub enum Wake {
     Any,
     /// Failures, and the receives of [solicited](crate::Request::solicited) messages.
     Solicited,
-}
-
-struct Room {
-    capacity: u32,
-    reserved: u64,
-}
-
-/// Room that is promised to one work queue.
-pub(super) struct Reservation {
-    entries: u32,
-    room: Arc<Mutex<Room>>,
-}
-
-/// A ring's entries, of which one always stays empty and `lag` may be read without Tavor knowing.
-struct Size {
-    entries: u32,
-    lag: u32,
-    capacity: u32,
-}
-
-impl Size {
-    fn holding(hca: &Hca, capacity: u32) -> Result<Self> {
-        let limit = hca.limits.completion_depth;
-        let wanted = within("a completion queue size", capacity, limit)?.max(1);
-        let lag = if hca.model.is_tavor() { TAVOR_LAG.min(limit - wanted) } else { 0 };
-        let entries = (wanted + lag + 1).next_power_of_two();
-        Ok(Self { entries, lag, capacity: entries - 1 - lag })
-    }
 }
 
 impl CompletionQueue {
@@ -230,28 +203,6 @@ impl CompletionQueue {
             Wake::Solicited => ArmCommand::Solicited,
         };
         self.shared.hardware.arm(self.ring.synchronize(), command);
-    }
-}
-
-impl SharedCq {
-    pub fn reserve(&self, entries: u32, overcommit: bool) -> Result<Arc<Reservation>> {
-        let mut room = lock(&self.room);
-        let free = u64::from(room.capacity).saturating_sub(room.reserved) as u32;
-        if entries > free && !overcommit {
-            return Err(Error::CompletionQueueFull {
-                needed: entries,
-                free,
-                capacity: room.capacity,
-            });
-        }
-        room.reserved += u64::from(entries);
-        Ok(Arc::new(Reservation { entries, room: Arc::clone(&self.room) }))
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        lock(&self.room).reserved -= u64::from(self.entries);
     }
 }
 

@@ -17,6 +17,7 @@ mod qp;
 mod receiving;
 mod region;
 mod request;
+mod room;
 mod srq;
 mod transport;
 mod window;

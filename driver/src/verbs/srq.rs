@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use mthca_abi::card::query::Capabilities;
 
-use super::cq::{Reservation, SharedCq};
+use super::cq::SharedCq;
 use super::payload::Bounds;
 use super::posted::Posted;
 use super::qp::receive_shape;
 use super::receiving::{self, Post, ReceiveBatch, Receiver};
+use super::room::Reservation;
 use super::{Destination, ProtectionDomain, Rc, Transport, Ud};
 use crate::error::{Refused, Result, within};
 use crate::hca::{HardwareSrq, QueueShape};

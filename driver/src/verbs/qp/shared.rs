@@ -16,8 +16,9 @@ use crate::hca::HardwareQp;
 use crate::platform::sync::lock;
 use crate::ring::inbox::{Lease, Queue, QueueId, Requests};
 use crate::ring::slots::Slots;
-use crate::verbs::cq::{Reservation, SharedCq};
+use crate::verbs::cq::SharedCq;
 use crate::verbs::posted::Posted;
+use crate::verbs::room::Reservation;
 use crate::verbs::srq::SharedSrq;
 use crate::verbs::{Port, ProtectionDomain, Transport};
 
