@@ -217,8 +217,12 @@ code! {
         Trap = 0x05,
         Report = 0x06,
         TrapRepress = 0x07,
+        GetTable = 0x12,
+        Delete = 0x15,
         GetResponse = 0x81,
         ReportResponse = 0x86,
+        GetTableResponse = 0x92,
+        DeleteResponse = 0x95,
     }
 
     pub enum PortState {
@@ -297,6 +301,11 @@ impl Class {
 impl Method {
     pub const fn is_response(self) -> bool {
         self.0 & 0x80 != 0 || self.0 == Self::TrapRepress.0
+    }
+
+    /// The method that answers this one.
+    pub const fn response(self) -> Self {
+        if self.0 == Self::Set.0 { Self::GetResponse } else { Self(self.0 | 0x80) }
     }
 }
 

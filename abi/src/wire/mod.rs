@@ -3,3 +3,4 @@
 pub mod header;
 pub mod mad;
 pub mod performance;
+pub mod sa;
