@@ -265,6 +265,8 @@ pub enum Attribute {
     PkeyTable = 0x16,
     SlToVlTable = 0x17,
     VlArbitration = 0x18,
+    LinearForwardingTable = 0x19,
+    MulticastForwardingTable = 0x1b,
     SmInfo = 0x20,
     VendorDiagnostic = 0x30,
     LedInfo = 0x31,

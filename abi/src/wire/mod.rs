@@ -2,5 +2,7 @@
 
 pub mod header;
 pub mod mad;
+pub mod notice;
 pub mod performance;
 pub mod sa;
+pub mod switch;
