@@ -34,7 +34,9 @@ mod packet;
 #[cfg(feature = "vfio-user")]
 mod server;
 
-pub use fabric::{Busy, Card, Fabric, FabricBuilder, Function, RegionError, Usage};
+pub use fabric::{
+    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, RegionError, Usage,
+};
 pub use model::{Model, UnknownModel};
 #[cfg(feature = "vfio-user")]
 pub use server::Server;

@@ -67,7 +67,7 @@ fn a_connection_moves_to_port_2_when_the_first_cable_is_pulled() {
             pass_a_message(&mut a, &mut b);
             pass_a_message(&mut b, &mut a);
 
-            fabric.set_cable(false);
+            fabric.set_cable(0, 1, false).unwrap();
             expect_event(&mut events, Event::PortDown { port: 1 });
             pass_a_message(&mut a, &mut b);
             expect_event(
@@ -94,7 +94,7 @@ fn port_events_follow_the_manager_and_the_cable_and_a_fatal_one_ends_the_stream(
         ] {
             expect_event(&mut events, event);
         }
-        fabric.set_cable(false);
+        fabric.set_cable(0, 1, false).unwrap();
         expect_event(&mut events, Event::PortDown { port: 1 });
         card(fabric, 0).raise_fatal_error();
         assert!(matches!(events.wait(TIMEOUT), Some(Event::DeviceFatal(Fault::Catastrophic(_)))));

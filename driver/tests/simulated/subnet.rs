@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use mthca::sim::Fabric;
+use mthca::sim::{Fabric, Fate};
 use mthca::{Device, Error, Mtu, OpenOptions, PortState};
 use mthca_abi::wire::mad::{Attribute, Method, SmInfo, SmState, Smp};
 use zerocopy::{FromBytes, transmute};
@@ -20,9 +20,9 @@ fn open(fabric: &Fabric, index: usize, manager: bool) -> Device {
 fn listen(fabric: &Fabric) -> Arc<Mutex<Vec<Smp>>> {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let sink = Arc::clone(&heard);
-    fabric.drop_packets(move |packet| {
+    fabric.intercept_packets(move |packet| {
         sink.lock().unwrap().push(Smp::read_from_prefix(&packet[28..]).unwrap().0);
-        false
+        Fate::Deliver
     });
     heard
 }
@@ -92,7 +92,7 @@ fn between_two_of_ours_the_lower_guid_wins() {
 fn the_manager_gets_through_heavy_loss() {
     stepped(|fabric| {
         let mut random = fastrand::Rng::with_seed(1);
-        fabric.drop_packets(move |_| random.u8(..4) == 0);
+        fabric.intercept_packets(move |_| Fate::lose_if(random.u8(..4) == 0));
         let cards = Cards::open(fabric);
         assert_ne!(port(&cards.a).info().unwrap().lid, port(&cards.b).info().unwrap().lid);
     });
@@ -103,10 +103,10 @@ fn a_port_comes_back_with_its_lid_after_a_cut_or_the_peers_restart() {
     stepped(|fabric| {
         let Cards { a, b } = Cards::open(fabric);
         let before = port(&b).info().unwrap();
-        fabric.set_cable(false);
+        fabric.set_cable(0, 1, false).unwrap();
         fabric.advance(A_WHILE);
         assert_eq!(port(&b).info().unwrap().state, PortState::Down);
-        fabric.set_cable(true);
+        fabric.set_cable(0, 1, true).unwrap();
         assert_eq!(port(&b).wait_active(TIMEOUT).unwrap(), before);
 
         // With the master gone, the other takes over.

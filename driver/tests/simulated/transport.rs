@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use mthca::sim::Fate;
 use mthca::{BufferList, ConnectOptions, Error, Inline, PollError, Request, WorkError, access};
 
 use crate::support::*;
@@ -31,7 +32,7 @@ fn everything_arrives_once_though_packets_are_lost() {
     stepped(|fabric| {
         let (mut a, mut b) = Cards::open(fabric).connect();
         let mut random = fastrand::Rng::with_seed(1);
-        fabric.drop_packets(move |_| random.u8(..100) < 5);
+        fabric.intercept_packets(move |_| Fate::lose_if(random.u8(..100) < 5));
         let region = b.pd.region(20_000, access::ReadWrite).unwrap();
         for round in 0..60 {
             let data = noise(round * 333, round as u64);
@@ -111,7 +112,7 @@ fn poster_and_poller_can_be_different_threads() {
 fn a_cut_cable_ends_in_retry_exceeded() {
     stepped(|fabric| {
         let (mut a, _b) = Cards::open(fabric).connect();
-        fabric.set_cable(false);
+        fabric.set_cable(0, 1, false).unwrap();
         a.tx.send_inline(b"lost", 1).unwrap();
         a.fails(1, WorkError::RetryExceeded);
     });

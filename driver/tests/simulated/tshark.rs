@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use mthca::sim::Fate;
 use mthca::{ConnectOptions, Mtu, Path, Request, WorkError, access};
 
 use crate::support::*;
@@ -101,8 +102,8 @@ fn tshark_reads_the_opcodes_addresses_keys_psns_and_syndromes_that_we_mean() {
 
             // The first packet is lost after the capture has seen it, so the second draws a sequence NAK.
             let mut lost = false;
-            fabric.drop_packets(move |packet| {
-                packet[8] == 0x00 && !std::mem::replace(&mut lost, true)
+            fabric.intercept_packets(move |packet| {
+                Fate::lose_if(packet[8] == 0x00 && !std::mem::replace(&mut lost, true))
             });
             b.post_receive(300, 0);
             a.tx.send(a.buffer(&[2; 300]), 4).unwrap();

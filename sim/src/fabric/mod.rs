@@ -1,7 +1,9 @@
 //! Cards, the cable between them, and the handles through which they are used.
 
+mod cables;
 mod capture;
 mod card;
+mod faults;
 mod function;
 mod runner;
 mod world;
@@ -11,8 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+pub use self::cables::CableError;
+use self::cables::Cables;
 use self::capture::Capture;
 pub use self::card::{Busy, Card, RegionError, Usage};
+pub use self::faults::Fate;
 pub use self::function::Function;
 use self::runner::Runner;
 use self::world::World;
@@ -116,8 +121,8 @@ impl FabricBuilder {
             recovery_mode: self.recovery_mode,
         };
         let specs: Vec<_> = self.models.iter().map(spec).collect();
-        let mut world = World::new(&specs, self.seed, capture);
-        world.plugged[1] = self.both_ports;
+        let cables = Cables::back_to_back(&specs, if self.both_ports { 2 } else { 1 });
+        let world = World::new(&specs, cables, self.seed, capture);
         let runner = Arc::new(Runner::start(world, self.stepped)?);
         Ok(Fabric {
             runner,
@@ -161,17 +166,38 @@ impl Fabric {
         self.runner.advance(duration, false);
     }
 
-    /// Plugs in or pulls port 1's cable. It starts plugged in.
-    pub fn set_cable(&self, plugged: bool) {
-        self.runner.operate(|world| world.plugged[0] = plugged);
+    /// Plugs in or pulls the cable at a port of a card. Every cable starts plugged in.
+    pub fn set_cable(&self, card: usize, port: u8, plugged: bool) -> Result<(), CableError> {
+        self.runner.operate(|world| world.cables.at(card, port).map(|at| at.plugged = plugged))
     }
 
-    /// Loses each packet on the cable for which `filter` is true, replacing any earlier filter.
+    /// Has `decide` choose the fate of each packet from now on, in place of any earlier closure.
     ///
-    /// The filter sees the packet from its LRH to its variant CRC. It must not use the fabric.
-    pub fn drop_packets(&self, filter: impl FnMut(&[u8]) -> bool + Send + 'static) {
-        let earlier = self.runner.lock().filter.replace(Box::new(filter));
+    /// It sees a packet once, from its LRH to its variant CRC, as it leaves the node that made it.
+    /// It must not use the fabric.
+    ///
+    /// ```
+    /// use mthca_sim::{Fabric, Fate, Model};
+    ///
+    /// let fabric = Fabric::builder().card(Model::Sinai).card(Model::Arbel).build()?;
+    /// let mut seen = 0;
+    /// fabric.intercept_packets(move |_packet| {
+    ///     seen += 1;
+    ///     Fate::lose_if(seen % 10 == 0)
+    /// });
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn intercept_packets(&self, decide: impl FnMut(&[u8]) -> Fate + Send + 'static) {
+        let earlier = self.runner.lock().interceptor.replace(Box::new(decide));
         drop(earlier);
+    }
+
+    /// Has a packet reach a port of a card, as if the other end of its cable had sent it.
+    ///
+    /// `packet` runs from the LRH to the end of the padded payload; the two CRCs are added. It is
+    /// captured, but not intercepted.
+    pub fn inject_packet(&self, card: usize, port: u8, packet: &[u8]) -> Result<(), CableError> {
+        self.runner.operate(|world| world.inject(card, port, packet))
     }
 }
 

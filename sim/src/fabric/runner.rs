@@ -74,7 +74,7 @@ impl State {
         }
         self.idle_since = Some(wall);
         // A polled command is run when the driver looks for its end.
-        self.next_wake(false).map_or(Duration::MAX, |wait| wall + wait)
+        self.next_wake(false).map_or(Duration::MAX, |wait| wall.saturating_add(wait))
     }
 
     fn jump_to(&mut self, now: Duration) {
@@ -123,7 +123,7 @@ struct Shared {
 }
 
 impl Shared {
-    /// A panic in a packet filter must not take the other users of the fabric with it.
+    /// A panic in a packet interceptor must not take the other users of the fabric with it.
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }

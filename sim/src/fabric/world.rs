@@ -4,12 +4,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cables::{Cable, CableError, Cables, Node, Socket};
 use super::capture::Capture;
+use super::faults::{Fate, Held, Interceptor};
 use crate::Violation;
 use crate::chip::Chip;
 use crate::dma::HostMemory;
 use crate::model::Spec;
-use crate::packet::Outbox;
+use crate::packet::{Outbox, Packet, Route};
 
 const MAX_VIOLATIONS: usize = 1000;
 /// The first card's node GUID, under Mellanox's OUI, and the distance to the next card's.
@@ -20,7 +22,6 @@ const GUID_STEP: u64 = 0x100;
 const ROUND_NANOS: std::ops::Range<u64> = 300..3000;
 
 pub(super) type Hook = Arc<dyn Fn() + Send + Sync>;
-type Filter = Box<dyn FnMut(&[u8]) -> bool + Send>;
 
 /// A card, and the host's side of it.
 pub(crate) struct Slot {
@@ -42,19 +43,19 @@ pub(crate) struct Slot {
 
 pub(super) struct World {
     pub slots: Vec<Slot>,
-    /// Whether each port is cabled to the same port of the other card.
-    pub plugged: [bool; 2],
-    pub filter: Option<Filter>,
+    pub cables: Cables,
+    pub interceptor: Option<Interceptor>,
     pub capture: Option<Capture>,
     pub violations: Vec<Violation>,
     /// The network's time, by which transport timers go.
     pub now: Duration,
+    held: Held,
     outbox: Outbox,
     rng: fastrand::Rng,
 }
 
 impl World {
-    pub fn new(specs: &[Spec], seed: u64, capture: Option<Capture>) -> Self {
+    pub fn new(specs: &[Spec], cables: Cables, seed: u64, capture: Option<Capture>) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let slot = |(&spec, index)| Slot {
             chip: Chip::new(spec, FIRST_GUID + GUID_STEP * index, rng.u64(..)),
@@ -70,11 +71,12 @@ impl World {
         };
         Self {
             slots: specs.iter().zip(0u64..).map(slot).collect(),
-            plugged: [true, false],
-            filter: None,
+            cables,
+            interceptor: None,
             capture,
             violations: Vec::new(),
             now: Duration::ZERO,
+            held: Held::default(),
             outbox: Outbox::default(),
             rng,
         }
@@ -99,49 +101,100 @@ impl World {
             let command = chip.next_command_due(polled).map(|due| due.saturating_sub(*clock));
             command.into_iter().chain(chip.next_timer().map(|due| due.saturating_sub(self.now)))
         });
-        waits.min()
+        waits.chain(self.held.next_due().map(|due| due.saturating_sub(self.now))).min()
     }
 
     /// Gives each card a turn, and delivers what it sends.
     pub fn round(&mut self) {
-        for sender in 0..self.slots.len() {
-            let slot = &mut self.slots[sender];
+        while let Some((to, packet)) = self.held.pop_due(self.now) {
+            self.arrive(to, &packet);
+        }
+        let mut outbox = std::mem::take(&mut self.outbox);
+        for card in 0..self.slots.len() {
+            let slot = &mut self.slots[card];
             slot.chip.run_commands(slot.clock);
-            slot.chip.take_turn(&mut self.outbox);
-            for (route, packet) in self.outbox.iter() {
-                let mut receiver = sender;
-                if !route.loopback {
-                    self.slots[sender].chip.count_sent(route.port, packet);
-                    if let Some(capture) = &mut self.capture {
-                        capture.record(self.now, sender, packet);
-                    }
-                    if self.filter.as_mut().is_some_and(|loses| loses(packet)) {
-                        continue;
-                    }
-                    // Only a cabled port has a link, and only a port with a link sends.
-                    receiver ^= 1;
-                }
-                if let Some(slot) = self.slots.get_mut(receiver) {
-                    slot.chip.receive(route, packet);
+            slot.chip.take_turn(&mut outbox);
+            for (route, packet) in outbox.iter() {
+                let chip = &mut self.slots[card].chip;
+                if route.loopback {
+                    chip.receive(route, packet);
+                } else {
+                    chip.count_sent(route.port, packet);
+                    self.launch(Socket::on_card(card, route.port), packet);
                 }
             }
-            self.outbox.clear();
+            outbox.clear();
         }
+        self.outbox = outbox;
         self.settle();
+    }
+
+    /// Puts a new packet on a cable.
+    fn launch(&mut self, from: Socket, packet: &[u8]) {
+        let Some(to) = self.cables.far_end(from) else { return };
+        self.record(from, packet);
+        let fate = self.interceptor.as_mut().map_or(Fate::Deliver, |decide| decide(packet));
+        if let Fate::Delay(delay) | Fate::Repeat(delay) = fate {
+            self.held.push(self.now.saturating_add(delay), to, packet);
+        }
+        if let Fate::Deliver | Fate::Repeat(_) = fate {
+            self.arrive(to, packet);
+        }
+    }
+
+    /// Adds the CRCs to `body`, and has it reach a card in the next round.
+    pub fn inject(&mut self, card: usize, port: u8, body: &[u8]) -> Result<(), CableError> {
+        let to = Socket::on_card(card, port);
+        let from = self.cables.far_end(to).ok_or(CableError::Missing { card, port })?;
+        let mut packet = Vec::new();
+        Packet::parse_body(body).map_err(|_| CableError::MalformedPacket)?.emit(&mut packet);
+        self.record(from, &packet);
+        self.held.push(self.now, to, &packet);
+        Ok(())
+    }
+
+    fn record(&mut self, from: Socket, packet: &[u8]) {
+        let Node::Card(sender) = from.node;
+        if let Some(capture) = &mut self.capture {
+            capture.record(self.now, sender, packet);
+        }
+    }
+
+    fn arrive(&mut self, Socket { node, port }: Socket, packet: &[u8]) {
+        match node {
+            Node::Card(card) => {
+                self.slots[card].chip.receive(Route { port, loopback: false }, packet);
+            }
+        }
+    }
+
+    fn is_training(&self, Socket { node, port }: Socket) -> bool {
+        match node {
+            Node::Card(card) => self.slots[card].chip.is_training(port),
+        }
+    }
+
+    fn set_link(&mut self, Socket { node, port }: Socket, up: bool) {
+        match node {
+            Node::Card(card) => self.slots[card].chip.set_link(port, up),
+        }
+    }
+
+    fn train(&mut self, Cable { ends, plugged }: Cable) {
+        // Twice, as a link that is to train again must first go down at both ends.
+        for _ in 0..2 {
+            let up = plugged && ends.iter().all(|&end| self.is_training(end));
+            ends.into_iter().for_each(|end| self.set_link(end, up));
+            if up || !plugged {
+                break;
+            }
+        }
     }
 
     /// Carries out what the last access or round led to: link changes, interrupts and reports.
     pub fn settle(&mut self) {
-        for (port, plugged) in (1..).zip(self.plugged) {
-            // Twice, as a link that is to train again must first go down at both ends.
-            for _ in 0..2 {
-                let trained = self.slots.iter().filter(|slot| slot.chip.is_training(port)).count();
-                let up = plugged && trained == 2;
-                self.slots.iter_mut().for_each(|slot| slot.chip.set_link(port, up));
-                if up || !plugged {
-                    break;
-                }
-            }
+        for index in 0..self.cables.0.len() {
+            self.train(self.cables.0[index]);
         }
         for (index, slot) in self.slots.iter_mut().enumerate() {
             slot.deliver_interrupts();

@@ -110,9 +110,9 @@ fn a_port_goes_active_only_by_way_of_armed() {
     assert_eq!([PortState::Armed, PortState::Active].map(|to| a.set_port(1, to)), [status::OK; 2]);
     assert_eq!((a.events(), state(&a)), (vec![EventType::PortChange], PortState::Active));
 
-    a.fabric.set_cable(false);
+    a.fabric.set_cable(0, 1, false).unwrap();
     assert_eq!((a.events(), state(&a)), (vec![EventType::PortChange], PortState::Down));
-    a.fabric.set_cable(true);
+    a.fabric.set_cable(0, 1, true).unwrap();
     assert_eq!((a.events(), state(&a)), (vec![], PortState::Init));
 
     a.set_port(1, PortState::Armed);

@@ -1,5 +1,6 @@
 //! The simulator at register level, driven by a small host that can be made to misbehave.
 
+mod cables;
 mod events;
 mod host;
 mod noise;

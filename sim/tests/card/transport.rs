@@ -7,7 +7,7 @@ use mthca_abi::card::command::Opcode;
 use mthca_abi::card::cq::Syndrome;
 use mthca_abi::card::eq::EventType;
 use mthca_abi::card::wqe::{Control, WqeOpcode};
-use mthca_sim::Fabric;
+use mthca_sim::{Fabric, Fate};
 
 use crate::host::*;
 use crate::queues::*;
@@ -16,10 +16,10 @@ use crate::queues::*;
 fn tap(fabric: &Fabric, lost: &'static [usize]) -> impl Fn() -> Vec<(u8, u32)> + use<> {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let record = Arc::clone(&seen);
-    fabric.drop_packets(move |packet| {
+    fabric.intercept_packets(move |packet| {
         let mut seen = record.lock().unwrap();
         seen.push((packet[8], u32::from_be_bytes([0, packet[17], packet[18], packet[19]])));
-        lost.contains(&(seen.len() - 1))
+        Fate::lose_if(lost.contains(&(seen.len() - 1)))
     });
     move || seen.lock().unwrap().clone()
 }
@@ -62,7 +62,7 @@ fn mixed_traffic_survives_heavy_loss() {
         let [a, b] = Node::stepped_pair(seed);
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut loss = rng.fork();
-        a.fabric.drop_packets(move |_| loss.u8(..100) < 5);
+        a.fabric.intercept_packets(move |_| Fate::lose_if(loss.u8(..100) < 5));
         let (ours, theirs) = (a.fill(DATA, 1 << 20), b.fill(DATA, 1 << 20));
         for _ in 0..5 {
             let opcodes = [WqeOpcode::Send, WqeOpcode::Write, WqeOpcode::Read];

@@ -7,7 +7,7 @@ use mthca_abi::card::eq::EventType;
 use mthca_abi::card::memory::{MptEntry, wire_key};
 use mthca_abi::card::qp::{Migration, Optional, QpContext, QpParameters, QpState, Service};
 use mthca_abi::card::wqe::{AtomicSegment, BindAccess, BindSegment, WqeOpcode};
-use mthca_sim::{Fabric, Model};
+use mthca_sim::{Fabric, Fate, Model};
 use zerocopy::transmute;
 
 use crate::host::*;
@@ -96,7 +96,7 @@ fn an_atomic_whose_answer_is_lost_is_not_executed_again() {
         context.responder.set_atomics(true);
     });
     let mut loss = fastrand::Rng::with_seed(1);
-    a.fabric.drop_packets(move |packet| packet[8] == 0x12 && loss.u8(..3) == 0);
+    a.fabric.intercept_packets(move |packet| Fate::lose_if(packet[8] == 0x12 && loss.u8(..3) == 0));
     let add = transmute!(AtomicSegment { swap_or_add: 5.into(), compare: 0.into() });
     for slot in 0..12 {
         let target = remote(DATA, wire_key(SPARE_REGION));
@@ -112,9 +112,9 @@ fn a_uc_message_with_a_gap_is_lost_and_its_receive_is_used_again() {
     let [a, b] = Node::stepped_pair(0);
     reconnect([&a, &b], |context| context.flags.set_service(Service::Uc));
     let mut seen = 0;
-    a.fabric.drop_packets(move |_| {
+    a.fabric.intercept_packets(move |_| {
         seen += 1;
-        seen == 2
+        Fate::lose_if(seen == 2)
     });
     let data = a.fill(MIB, 3000);
     b.receive(DATA, 6000);
@@ -158,7 +158,7 @@ fn an_armed_connection_migrates_when_its_retries_run_out() {
     }
     a.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
     a.wait();
-    a.fabric.drop_packets(|packet| packet[1] >> 4 != 5);
+    a.fabric.intercept_packets(|packet| Fate::lose_if(packet[1] >> 4 != 5));
     a.send(WqeOpcode::Write, &[remote(DATA, KEY)]);
     assert_eq!(a.results(), [Ok(0); 2]);
     assert_eq!([a.events(), b.events()], [[EventType::PathMigrated]; 2]);

@@ -1,0 +1,74 @@
+//! Which port is joined to which.
+
+use crate::model::Spec;
+
+/// Why a cable could not be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CableError {
+    /// The card or the port does not exist, or the fabric was built with no cable there.
+    #[error("port {port} of card {card} has no cable")]
+    Missing {
+        /// The card's index.
+        card: usize,
+        /// The port's number.
+        port: u8,
+    },
+    /// The packet's headers are cut short, or disagree with its length.
+    #[error("the packet's headers are cut short, or disagree with its length")]
+    MalformedPacket,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    Card(usize),
+}
+
+/// Where a cable ends. Ports are numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Socket {
+    pub node: Node,
+    pub port: u8,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Cable {
+    pub ends: [Socket; 2],
+    pub plugged: bool,
+}
+
+pub(super) struct Cables(pub Vec<Cable>);
+
+impl Socket {
+    pub fn on_card(card: usize, port: u8) -> Self {
+        Self { node: Node::Card(card), port }
+    }
+}
+
+impl Cables {
+    fn joining(ends: impl Iterator<Item = [Socket; 2]>) -> Self {
+        Self(ends.map(|ends| Cable { ends, plugged: true }).collect())
+    }
+
+    /// Joins each of the first `ports` ports of one card to the same port of the other.
+    pub fn back_to_back(cards: &[Spec], ports: u8) -> Self {
+        let on_both =
+            |port: &u8| cards.iter().filter(|card| card.figures().ports >= *port).count() == 2;
+        let ends = |port| [0, 1].map(|card| Socket::on_card(card, port));
+        Self::joining((1..=ports).filter(on_both).map(ends))
+    }
+
+    pub fn at(&mut self, card: usize, port: u8) -> Result<&mut Cable, CableError> {
+        let socket = Socket::on_card(card, port);
+        let cable = self.0.iter_mut().find(|cable| cable.ends.contains(&socket));
+        cable.ok_or(CableError::Missing { card, port })
+    }
+
+    pub fn far_end(&self, near: Socket) -> Option<Socket> {
+        self.0.iter().find_map(|cable| match cable.ends {
+            [a, b] if a == near => Some(b),
+            [a, b] if b == near => Some(a),
+            _ => None,
+        })
+    }
+}
