@@ -55,6 +55,7 @@ pub use mthca_sim as sim;
 
 pub use self::device::{Device, DeviceInfo, OpenOptions};
 pub use self::error::{Error, Fault, PollError, PoolEmpty, PostError, Refused, Result, WorkError};
+pub use self::fabric::{ManagerState, ManagerStatus};
 pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
 pub use self::platform::Interrupt;
 pub use self::verbs::{

@@ -9,6 +9,8 @@ pub const CLASS_VERSION: u8 = 2;
 pub const CLASS_PORT_INFO: u16 = 0x01;
 pub const PATH_RECORD: u16 = 0x35;
 pub const MEMBER_RECORD: u16 = 0x38;
+/// A bit of [`ClassSummary::capabilities`].
+pub const SUPPORTS_MULTICAST: u16 = 1 << 9;
 
 /// This class's own values of [`MadHeader::status`].
 pub mod status {
@@ -41,6 +43,16 @@ layout! {
         /// Which of the record's fields count: [`PathComponents`] or [`MemberComponents`].
         0x30 => pub components: U64,
         0x38 => pub data: [u8; 200],
+    }
+
+    /// What an administrator can do (ClassPortInfo).
+    pub struct ClassSummary: 72 {
+        0x00 => pub base_version: u8,
+        0x01 => pub class_version: u8,
+        0x02 => pub capabilities: U16,
+        0x04 => pub more: ClassCapabilities,
+        /// Where to send requests instead, and where traps go.
+        0x08 => pub redirection: [u8; 64],
     }
 
     pub struct PathRecord: 64 {
@@ -85,6 +97,14 @@ layout! {
 }
 
 dword! {
+    pub struct ClassCapabilities {
+        /// 4.096 µs shifted left by this.
+        #[bits(5)] pub response_time: u8,
+        #[bits(12)] __: u16,
+        pub send_only_full_members: bool,
+        #[bits(14)] __: u16,
+    }
+
     pub struct PathRoute {
         pub hop_limit: u8,
         #[bits(20)] pub flow_label: u32,

@@ -48,7 +48,9 @@ impl PortAgent {
         }
         let attribute = header.attribute();
         match (header.method, &mut self.manager) {
-            (Method::GetResponse, Some(manager)) => manager.response(qp, &arrival.smp, now),
+            (Method::GetResponse, Some(manager)) => {
+                manager.response(qp, &arrival.smp, now).map(drop)
+            }
             (Method::Get | Method::Set, Some(manager)) if attribute == Attribute::SmInfo => {
                 manager.query(qp, arrival, now)
             }
@@ -66,7 +68,8 @@ impl PortAgent {
             (Method::TrapRepress, _) => self.ask_firmware(&arrival).map(drop),
             // Our own firmware's.
             (Method::Trap, _) if arrival.source.lid() == 0 => self.forward_trap(qp, &arrival.smp),
-            (Method::Trap, Some(_)) => {
+            (Method::Trap, Some(manager)) => {
+                manager.trap(&arrival.smp, now);
                 let mut repress = arrival.smp;
                 repress.header.method = Method::TrapRepress;
                 qp.send(&repress, arrival.source)

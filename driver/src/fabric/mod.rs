@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::agent::PortAgent;
+pub use self::manager::{ManagerState, ManagerStatus};
 use crate::error::{Error, Result};
 use crate::hca::Hca;
 use crate::verbs::{Context, Port, ProtectionDomain, SubnetQp};

@@ -4,7 +4,11 @@
 //! between two of ours, the lower port GUID does. The winner then sets whatever is not yet as it
 //! should be, so a sweep that is cut short is simply finished by the next.
 
+#[allow(dead_code)]
+mod administrator;
 mod settings;
+#[allow(dead_code)]
+mod status;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,12 +16,14 @@ use std::time::Duration;
 use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::PERMISSIVE_LID;
 use mthca_abi::wire::mad::{
-    Attribute, Class, Method, NODE_CHANNEL_ADAPTER, NodeInfo, PortCapabilities, PortInfo,
-    PortState, SmInfo, SmStanding, SmState, Smp, status,
+    Attribute, Class, Mad, Method, NODE_CHANNEL_ADAPTER, NodeInfo, PortCapabilities, PortInfo,
+    PortState, SmInfo, SmStanding, SmState, Smp, status as mad_status,
 };
 use zerocopy::transmute;
 
+use self::administrator::{Client, Groups};
 use self::settings::Change;
+pub use self::status::{ManagerState, ManagerStatus};
 use super::{agent, directed};
 use crate::error::Result;
 use crate::hca::Hca;
@@ -43,6 +49,11 @@ pub struct Manager {
     /// A stranger's SMInfo query, which waits for the sweep that it started.
     query: Option<Arrival>,
     restart: Restart,
+    /// Our own port and the neighbour, once both are active under us.
+    clients: Vec<Client>,
+    groups: Groups,
+    /// Whether our own port and the neighbour have been told to register again.
+    reregistered: [bool; 2],
     hca: Arc<Hca>,
 }
 
@@ -52,6 +63,7 @@ struct Sweep {
     awaited: (u64, u16),
     requests: u32,
     neighbour: PortInfo,
+    neighbour_guid: u64,
     /// Once it is settled that we are the master.
     configuring: bool,
 }
@@ -77,6 +89,9 @@ impl Manager {
             due: Duration::ZERO,
             query: None,
             restart: Restart::Unneeded,
+            clients: Vec::new(),
+            groups: Groups::new(),
+            reregistered: [false; 2],
             hca: Arc::clone(hca),
         })
     }
@@ -92,7 +107,7 @@ impl Manager {
             }
             self.end_sweep(qp, now)?;
         } else if self.hca.port_info(self.port)?.link.state() == PortState::Down {
-            self.state = SmState::Discovering;
+            self.enter(SmState::Discovering, "the link is down");
             self.end_sweep(qp, now)?;
         } else {
             self.activity = self.activity.wrapping_add(1);
@@ -104,7 +119,7 @@ impl Manager {
     /// Takes an SMInfo request. We take no orders, so a Set is answered like a Get.
     pub fn query(&mut self, qp: &mut SubnetQp, request: Arrival, now: Duration) -> Result<()> {
         if is_ours(&transmute!(request.smp.data)) {
-            return agent::respond(qp, &request, status::OK, self.sm_info());
+            return agent::respond(qp, &request, mad_status::OK, self.sm_info());
         }
         // A manager that has just started would stand by if it heard that we are the master, so
         // look for it before answering.
@@ -115,15 +130,53 @@ impl Manager {
         Ok(())
     }
 
-    pub fn response(&mut self, qp: &mut SubnetQp, smp: &Smp, now: Duration) -> Result<()> {
+    pub fn response(&mut self, qp: &mut SubnetQp, smp: &Smp, now: Duration) -> Result<bool> {
         let answers = (smp.header.transaction.get(), smp.header.attribute().0);
-        let Some(mut sweep) = self.sweep.take_if(|sweep| sweep.awaited == answers) else {
-            return Ok(());
+        let Some(sweep) = self.sweep.take_if(|sweep| sweep.awaited == answers) else {
+            return Ok(false);
         };
-        let succeeded = smp.header.status_code() == status::OK;
+        self.advance(qp, sweep, smp, now).map(|()| true)
+    }
+
+    /// Something has changed, so the next sweep starts at once.
+    pub fn trap(&mut self, _: &Smp, now: Duration) {
+        if self.sweep.is_none() {
+            self.due = self.due.min(now + SWEEP_WHILE_INACTIVE);
+        }
+    }
+
+    /// Answers a request of the subnet administration class, if we are the master.
+    #[allow(dead_code)]
+    pub fn administer(&mut self, request: &Mad, from_lid: u16, _now: Duration) -> Option<Mad> {
+        let groups = (self.state == SmState::Master).then_some(&mut self.groups)?;
+        administrator::answer(request, from_lid, &self.clients, groups)
+    }
+
+    #[allow(dead_code)]
+    pub fn status(&self) -> ManagerStatus {
+        let state = match self.state {
+            SmState::Master => ManagerState::Master,
+            SmState::Standby => ManagerState::Standby,
+            SmState::Discovering => ManagerState::Discovering,
+            _ => ManagerState::GivenWay,
+        };
+        let ports = self.clients.len();
+        let groups = if state == ManagerState::Master { self.groups.count() } else { 0 };
+        ManagerStatus { state, ports, active_ports: ports, switches: 0, groups }
+    }
+
+    fn advance(
+        &mut self,
+        qp: &mut SubnetQp,
+        mut sweep: Sweep,
+        smp: &Smp,
+        now: Duration,
+    ) -> Result<()> {
+        let succeeded = smp.header.status_code() == mad_status::OK;
         match smp.header.attribute() {
             Attribute::NodeInfo if succeeded => {
                 let node: NodeInfo = transmute!(smp.data);
+                sweep.neighbour_guid = node.port_guid.get();
                 if node.node_type == NODE_CHANNEL_ADAPTER {
                     return self.ask(qp, sweep, self.get(Attribute::PortInfo), now);
                 }
@@ -195,6 +248,22 @@ impl Manager {
                 }
                 None => {
                     self.restart = Restart::Unneeded;
+                    self.clients = vec![
+                        Client::new(self.guid, &own),
+                        Client::new(sweep.neighbour_guid, &sweep.neighbour),
+                    ];
+                    if !std::mem::replace(&mut self.reregistered[0], true) {
+                        self.set_own(Attribute::PortInfo, transmute!(settings::reregister(&own)))?;
+                    }
+                    if !std::mem::replace(&mut self.reregistered[1], true) {
+                        let info = settings::reregister(&sweep.neighbour);
+                        return self.ask(
+                            qp,
+                            sweep,
+                            self.set(Attribute::PortInfo, transmute!(info)),
+                            now,
+                        );
+                    }
                     break;
                 }
             }
@@ -238,11 +307,13 @@ impl Manager {
         let active = self.hca.port_info(self.port)?.link.state() == PortState::Active;
         self.due = now + if active { SWEEP_WHILE_ACTIVE } else { SWEEP_WHILE_INACTIVE };
         let query = self.query.take();
-        query.map_or(Ok(()), |query| agent::respond(qp, &query, status::OK, self.sm_info()))
+        query.map_or(Ok(()), |query| agent::respond(qp, &query, mad_status::OK, self.sm_info()))
     }
 
     fn enter(&mut self, state: SmState, reason: &str) {
         if std::mem::replace(&mut self.state, state) != state {
+            (self.clients, self.groups, self.reregistered) =
+                (Vec::new(), Groups::new(), [false; 2]);
             tracing::info!(
                 self.port,
                 ?state,

@@ -71,6 +71,11 @@ fn choose_lids(own: u16, neighbour: u16) -> (u16, u16) {
     (own, if usable(neighbour) && neighbour != own { neighbour } else { other_than(own) })
 }
 
+/// A Set that has the port's clients register again.
+pub fn reregister(port: &PortInfo) -> PortInfo {
+    PortInfo { subnet: port.subnet.with_client_reregister(true), ..unchanged(port) }
+}
+
 /// A Set that changes nothing.
 fn unchanged(port: &PortInfo) -> PortInfo {
     PortInfo {
