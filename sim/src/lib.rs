@@ -29,10 +29,12 @@ mod violation;
 mod chip;
 mod dma;
 mod fabric;
+mod management;
 mod model;
 mod packet;
 #[cfg(feature = "vfio-user")]
 mod server;
+mod switch;
 
 pub use fabric::{
     Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, RegionError, Usage,

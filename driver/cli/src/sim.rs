@@ -15,15 +15,20 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1
+    /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1, and more to a
+    /// 24-port switch
     #[arg(long = "card", value_name = "MODEL:SOCKET", required = true, value_parser = parse_card)]
     cards: Vec<(Model, PathBuf)>,
 
-    /// Record the packets on the cable, for Wireshark
+    /// Record the packets on the cables, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
 
-    /// Also cable port 2 to port 2, if both cards have one
+    /// Cable the cards to the switch even if there are only one or two
+    #[arg(long)]
+    switch: bool,
+
+    /// Also cable each card's port 2, to the other card's or to the switch
     #[arg(long)]
     both_ports: bool,
 
@@ -48,6 +53,9 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let mut builder = args.cards.iter().fold(Fabric::builder(), |all, card| all.card(card.0));
     if let Some(path) = &args.pcap {
         builder = builder.pcap(path);
+    }
+    if args.switch {
+        builder = builder.switch();
     }
     if args.both_ports {
         builder = builder.both_ports();

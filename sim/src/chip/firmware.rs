@@ -164,7 +164,8 @@ impl Chip {
             Opcode::MAD_IFC => {
                 let port = self.port_index(number & 0xff)?;
                 let check_key = op_modifier & modifier::MAD_SKIP_M_KEY == 0;
-                let reply = self.answer_mad(port, self.input(command)?, check_key);
+                let sender = check_key.then_some((number >> 16) as u16);
+                let reply = self.answer_mad(port, self.input(command)?, sender);
                 self.output(command, &reply.ok_or(Refusal::Status(Status::BadPacket))?)?;
                 self.core.post_port_events();
             }

@@ -6,6 +6,7 @@ use mthca_abi::card::query::{AdapterInfo, Capabilities, DeviceLimits, FirmwareIn
 use mthca_abi::card::wqe::{MAX_SIZE, UNIT};
 use zerocopy::IntoBytes;
 
+use crate::management::{MTU_CAP, WIDTH_CAP};
 use crate::model::Spec;
 use crate::violation::Checked;
 
@@ -48,9 +49,6 @@ pub const UAR_SCRATCH_ENTRY_SIZE: u16 = 32;
 pub const LOG_MAX_RING_ENTRIES: u8 = 17;
 pub const LOG_MAX_READS: u8 = 7;
 
-pub const MTU_CAP: u8 = 4;
-/// 1X and 4X.
-pub const WIDTH_CAP: u8 = 3;
 pub const GIDS: usize = 32;
 pub const PKEYS: usize = 64;
 

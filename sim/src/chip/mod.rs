@@ -13,7 +13,6 @@ mod icm;
 pub(crate) mod limits;
 pub(crate) mod memory;
 mod multicast;
-mod performance;
 mod port;
 mod qp;
 mod records;
@@ -219,7 +218,7 @@ impl Chip {
 
     /// Whether port `number` exists, and would bring up a link if something answered.
     pub fn is_training(&self, number: u8) -> bool {
-        self.core.ports.get(usize::from(number) - 1).is_some_and(Port::is_training)
+        self.core.ports.get(usize::from(number) - 1).is_some_and(|port| port.is_training())
     }
 
     pub fn set_link(&mut self, number: u8, up: bool) {

@@ -62,13 +62,21 @@ impl Chip {
 
     /// In the network's time.
     pub fn next_timer(&self) -> Option<Duration> {
-        let Reverse((due, _)) = self.core.schedule.timers.peek()?;
-        (self.health == Health::Working).then_some(*due)
+        let traps = self.core.ports.iter().filter_map(|port| port.next_trap());
+        traps.chain(self.next_qp_timer()).min().filter(|_| self.health == Health::Working)
+    }
+
+    fn next_qp_timer(&self) -> Option<Duration> {
+        self.core.schedule.timers.peek().map(|Reverse((due, _))| *due)
     }
 
     /// Fires due timers, then lets one queue pair send a few packets.
     pub fn take_turn(&mut self, out: &mut Outbox) {
-        while self.next_timer().is_some_and(|due| due <= self.core.now)
+        if self.health != Health::Working {
+            return;
+        }
+        self.hand_over_traps(out);
+        while self.next_qp_timer().is_some_and(|due| due <= self.core.now)
             && let Some(Reverse((due, index))) = self.core.schedule.timers.pop()
         {
             if let Some(qp) = self.qps.get_mut(index) {
@@ -83,12 +91,16 @@ impl Chip {
         }
     }
 
+    pub fn count_sent(&mut self, port: u8, packet: &[u8]) {
+        self.core.ports[usize::from(port) - 1].count_sent(packet);
+    }
+
     pub fn receive(&mut self, route: Route, bytes: &[u8]) {
         if self.health != Health::Working {
             return;
         }
         if !route.loopback {
-            self.count_received(route.port, bytes);
+            self.core.ports[usize::from(route.port) - 1].count_received(bytes);
         }
         match Packet::parse(bytes).map(|packet| self.deliver(route, &packet)) {
             Ok(Ok(())) => {}

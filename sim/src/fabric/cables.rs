@@ -22,6 +22,7 @@ pub enum CableError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Node {
     Card(usize),
+    Switch,
 }
 
 /// Where a cable ends. Ports are numbered from 1.
@@ -56,6 +57,19 @@ impl Cables {
             |port: &u8| cards.iter().filter(|card| card.figures().ports >= *port).count() == 2;
         let ends = |port| [0, 1].map(|card| Socket::on_card(card, port));
         Self::joining((1..=ports).filter(on_both).map(ends))
+    }
+
+    /// Joins the first ports of all cards to the switch's ports from 1 up, and then any second ports.
+    pub fn to_switch(cards: &[Spec], ports: u8) -> Self {
+        let with = |port| {
+            let indices = (0..cards.len()).filter(move |&card| cards[card].figures().ports >= port);
+            indices.map(move |card| Socket::on_card(card, port))
+        };
+        // Any fabric with that many cables is refused.
+        let on_switch = |index: usize| Socket { node: Node::Switch, port: (index + 1) as u8 };
+        Self::joining(
+            (1..=ports).flat_map(with).enumerate().map(|(index, end)| [end, on_switch(index)]),
+        )
     }
 
     pub fn at(&mut self, card: usize, port: u8) -> Result<&mut Cable, CableError> {

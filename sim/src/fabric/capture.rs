@@ -28,7 +28,8 @@ impl Capture {
         Ok(Self { writer: writer.map_err(io::Error::other)?, failure: None })
     }
 
-    /// The sending card's index becomes the record's capture interface.
+    /// The sender's index, modulo 4, becomes the record's capture interface. The switch's follows
+    /// the last card's.
     pub fn record(&mut self, time: Duration, sender: usize, packet: &[u8]) {
         if self.failure.is_none() {
             self.failure = self.write(time, sender, packet).err().map(|error| error.to_string());

@@ -1,4 +1,4 @@
-//! Cards, the cable between them, and the handles through which they are used.
+//! Cards, what joins them, and the handles through which they are used.
 
 mod cables;
 mod capture;
@@ -22,7 +22,7 @@ pub use self::function::Function;
 use self::runner::Runner;
 use self::world::World;
 use crate::model::Spec;
-use crate::{Model, Violation};
+use crate::{Model, Violation, switch};
 
 /// Describes a [`Fabric`].
 #[derive(Clone, Debug, Default)]
@@ -35,13 +35,15 @@ pub struct FabricBuilder {
     plain_doorbells: bool,
     without_msix: bool,
     both_ports: bool,
+    switch: bool,
     hidden_memory: bool,
     recovery_mode: bool,
     firmware: Option<[u16; 3]>,
 }
 
 impl FabricBuilder {
-    /// Adds a card. Two cards are cabled port 1 to port 1, and a single one has no cable.
+    /// Adds a card. A single one has no cable, two are cabled port 1 to port 1, and more are on a
+    /// [switch](Self::switch).
     pub fn card(mut self, model: Model) -> Self {
         self.models.push(model);
         self
@@ -62,7 +64,7 @@ impl FabricBuilder {
         self
     }
 
-    /// Records every packet that is put on the cable, lost or not, in a file that Wireshark opens.
+    /// Records every packet that is put on a cable, lost or not, in a file that Wireshark opens.
     pub fn pcap(mut self, path: impl Into<PathBuf>) -> Self {
         self.pcap = Some(path.into());
         self
@@ -80,7 +82,17 @@ impl FabricBuilder {
         self
     }
 
-    /// Also cables port 2 to port 2, if both cards have one.
+    /// Cables port 1 of each card to a 24-port switch, however few cards there are.
+    ///
+    /// Card 0 is on the switch's port 1, card 1 on its port 2, and so on. Like a real one, the
+    /// switch passes only directed management packets until a subnet manager has programmed it.
+    pub fn switch(mut self) -> Self {
+        self.switch = true;
+        self
+    }
+
+    /// Also cables port 2 to port 2, if both cards have one. With a switch, every card's port 2
+    /// goes to the next of its free ports.
     pub fn both_ports(mut self) -> Self {
         self.both_ports = true;
         self
@@ -107,13 +119,13 @@ impl FabricBuilder {
         self
     }
 
-    /// Fails unless there are one or two cards, or if the capture file cannot be created.
+    /// Fails if there is no card, if the switch has too few ports, or if the capture file cannot be
+    /// created.
     pub fn build(self) -> io::Result<Fabric> {
-        if !(1..=2).contains(&self.models.len()) {
-            let message = format!("a fabric has one or two cards, not {}", self.models.len());
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        let invalid = |message: String| Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        if self.models.is_empty() {
+            return invalid("a fabric needs a card".into());
         }
-        let capture = self.pcap.as_deref().map(Capture::create).transpose()?;
         let spec = |&model: &Model| Spec {
             model,
             firmware: self.firmware.unwrap_or(model.figures().firmware),
@@ -121,7 +133,17 @@ impl FabricBuilder {
             recovery_mode: self.recovery_mode,
         };
         let specs: Vec<_> = self.models.iter().map(spec).collect();
-        let cables = Cables::back_to_back(&specs, if self.both_ports { 2 } else { 1 });
+        let ports = if self.both_ports { 2 } else { 1 };
+        let cables = if self.switch || specs.len() > 2 {
+            Cables::to_switch(&specs, ports)
+        } else {
+            Cables::back_to_back(&specs, ports)
+        };
+        let (needed, ports) = (cables.0.len(), switch::PORTS);
+        if needed > ports.into() {
+            return invalid(format!("the cards need {needed} ports, and the switch has {ports}"));
+        }
+        let capture = self.pcap.as_deref().map(Capture::create).transpose()?;
         let world = World::new(&specs, cables, self.seed, capture);
         let runner = Arc::new(Runner::start(world, self.stepped)?);
         Ok(Fabric {

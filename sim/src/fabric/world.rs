@@ -12,11 +12,13 @@ use crate::chip::Chip;
 use crate::dma::HostMemory;
 use crate::model::Spec;
 use crate::packet::{Outbox, Packet, Route};
+use crate::switch::Switch;
 
 const MAX_VIOLATIONS: usize = 1000;
 /// The first card's node GUID, under Mellanox's OUI, and the distance to the next card's.
 const FIRST_GUID: u64 = 0x0002_c902_0000_0100;
 const GUID_STEP: u64 = 0x100;
+const SWITCH_GUID: u64 = 0x0002_c902_0001_0000;
 
 /// How long it takes a card with work waiting to get to it.
 const ROUND_NANOS: std::ops::Range<u64> = 300..3000;
@@ -49,8 +51,12 @@ pub(super) struct World {
     pub violations: Vec<Violation>,
     /// The network's time, by which transport timers go.
     pub now: Duration,
+    /// It does nothing unless cables lead to it.
+    switch: Switch,
     held: Held,
     outbox: Outbox,
+    /// The copies that the switch has made of one packet.
+    relayed: Outbox,
     rng: fastrand::Rng,
 }
 
@@ -76,8 +82,10 @@ impl World {
             capture,
             violations: Vec::new(),
             now: Duration::ZERO,
+            switch: Switch::new(SWITCH_GUID),
             held: Held::default(),
             outbox: Outbox::default(),
+            relayed: Outbox::default(),
             rng,
         }
     }
@@ -88,7 +96,7 @@ impl World {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.slots.iter().any(|slot| slot.chip.is_busy())
+        self.switch.is_busy() || self.slots.iter().any(|slot| slot.chip.is_busy())
     }
 
     pub fn round_time(&mut self) -> Duration {
@@ -101,10 +109,11 @@ impl World {
             let command = chip.next_command_due(polled).map(|due| due.saturating_sub(*clock));
             command.into_iter().chain(chip.next_timer().map(|due| due.saturating_sub(self.now)))
         });
-        waits.chain(self.held.next_due().map(|due| due.saturating_sub(self.now))).min()
+        let network = self.held.next_due().into_iter().chain(self.switch.next_timer());
+        waits.chain(network.map(|due| due.saturating_sub(self.now))).min()
     }
 
-    /// Gives each card a turn, and delivers what it sends.
+    /// Gives each node a turn, and delivers what it sends.
     pub fn round(&mut self) {
         while let Some((to, packet)) = self.held.pop_due(self.now) {
             self.arrive(to, &packet);
@@ -125,6 +134,11 @@ impl World {
             }
             outbox.clear();
         }
+        self.switch.take_turn(self.now, &mut outbox);
+        for (Route { port, .. }, packet) in outbox.iter() {
+            self.launch(Socket { node: Node::Switch, port }, packet);
+        }
+        outbox.clear();
         self.outbox = outbox;
         self.settle();
     }
@@ -154,7 +168,10 @@ impl World {
     }
 
     fn record(&mut self, from: Socket, packet: &[u8]) {
-        let Node::Card(sender) = from.node;
+        let sender = match from.node {
+            Node::Card(card) => card,
+            Node::Switch => self.slots.len(),
+        };
         if let Some(capture) = &mut self.capture {
             capture.record(self.now, sender, packet);
         }
@@ -165,18 +182,31 @@ impl World {
             Node::Card(card) => {
                 self.slots[card].chip.receive(Route { port, loopback: false }, packet);
             }
+            Node::Switch => {
+                let mut relayed = std::mem::take(&mut self.relayed);
+                self.switch.receive(port, packet, &mut relayed);
+                for (Route { port, .. }, copy) in relayed.iter() {
+                    if let Some(card) = self.cables.far_end(Socket { node, port }) {
+                        self.arrive(card, copy);
+                    }
+                }
+                relayed.clear();
+                self.relayed = relayed;
+            }
         }
     }
 
     fn is_training(&self, Socket { node, port }: Socket) -> bool {
         match node {
             Node::Card(card) => self.slots[card].chip.is_training(port),
+            Node::Switch => self.switch.is_training(port),
         }
     }
 
     fn set_link(&mut self, Socket { node, port }: Socket, up: bool) {
         match node {
             Node::Card(card) => self.slots[card].chip.set_link(port, up),
+            Node::Switch => self.switch.set_link(port, up),
         }
     }
 

@@ -197,7 +197,7 @@ pub(crate) const fn mtu_bytes(code: u8) -> usize {
     128 << code
 }
 
-/// The way by which a packet leaves or reaches a card. Ports are numbered from 1.
+/// The way by which a packet leaves or reaches a node. Ports are numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Route {
     pub port: u8,
@@ -205,7 +205,7 @@ pub(crate) struct Route {
     pub loopback: bool,
 }
 
-/// The packets that a card sent in one turn, in one reused buffer.
+/// The packets that a node sent in one turn, in one reused buffer.
 #[derive(Default)]
 pub(crate) struct Outbox {
     bytes: Vec<u8>,
@@ -213,10 +213,16 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn push(&mut self, route: Route, packet: &Packet) {
+    /// Returns the packet's bytes.
+    pub fn push(&mut self, route: Route, packet: &Packet) -> &[u8] {
         let start = self.bytes.len();
         packet.emit(&mut self.bytes);
         self.packets.push((route, start..self.bytes.len()));
+        &self.bytes[start..]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.packets.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Route, &[u8])> {

@@ -10,8 +10,9 @@ use mthca_abi::card::wqe::MIN_STRIDE;
 
 use super::send_queue::WorkRing;
 use crate::chip::Core;
-use crate::chip::limits::{GIDS, MTU_CAP, PKEYS};
+use crate::chip::limits::{GIDS, PKEYS};
 use crate::chip::memory::Memory;
+use crate::management::MTU_CAP;
 use crate::violation::Checked;
 
 const LOG_DATAGRAM_SIZE: u8 = 11;

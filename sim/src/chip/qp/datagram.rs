@@ -157,7 +157,9 @@ impl QueuePair {
         if lrh.route.destination_lid() != PERMISSIVE_LID {
             lrh.source.set_lid(port.source_lid(lrh.source.lid() as u8));
         }
-        port.routes(&packet.headers).for_each(|route| out.push(route, &packet));
+        for route in port.routes(&packet.headers) {
+            out.push(route, &packet);
+        }
         Ok(())
     }
 
@@ -193,17 +195,17 @@ impl QueuePair {
         let (headers, own) = (&packet.headers, self.context.path.port.pkey_index());
         let is_send =
             matches!(headers.operation(), Operation::SendOnly | Operation::SendOnlyWithImmediate);
-        let deth = headers.deth.filter(|_| is_send).ok_or("it is not a send")?;
+        if !is_send {
+            return Err("it is not a send");
+        }
         let indices = match self.wire_number {
             Some(0) => return Ok(0),
             Some(_) => 0..PKEYS as u8,
             None => own..own + 1,
         };
         let port = &mut core.ports[self.port()];
-        let index = port.admit(headers.bth.operation.pkey(), indices).ok_or("bad P_Key")?;
-        port.admit_qkey(deth.qkey.get(), self.context.qkey.get())
-            .then_some(index)
-            .ok_or("bad Q_Key")
+        let index = port.admit(headers, indices).ok_or("bad P_Key")?;
+        port.admit_qkey(headers, self.context.qkey.get()).then_some(index).ok_or("bad Q_Key")
     }
 
     pub(super) fn receive_datagram(

@@ -204,7 +204,7 @@ impl QueuePair {
             return Err("it did not come by the QP's path");
         }
         let own_pkey = [path.port.pkey_index()].into_iter();
-        core.ports[port].admit(headers.bth.operation.pkey(), own_pkey).ok_or("bad P_Key")?;
+        core.ports[port].admit(headers, own_pkey).ok_or("bad P_Key")?;
         match self.service() {
             Service::Uc => return self.receive_unreliable(core, packet),
             _ if headers.operation().is_response() => self.receive_response(core, packet),
