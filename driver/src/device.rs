@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::Result;
+use crate::fabric::{Agents, NodeDescription, Settings};
 use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, TableSizes};
 use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
 use crate::platform::{Interrupt, Platform};
 use crate::service::ServiceGuard;
-use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain};
+use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
 
 /// An open card, real or simulated.
 ///
@@ -48,6 +49,7 @@ pub struct DeviceInfo {
 pub struct OpenOptions {
     sizes: TableSizes,
     subnet_manager: bool,
+    node_description: Option<String>,
     intx: bool,
     service_cpu: Option<usize>,
 }
@@ -58,10 +60,16 @@ impl OpenOptions {
         Self::default()
     }
 
-    /// Runs the built-in subnet manager, which activates two ports that are joined by a cable. It
+    /// Runs the built-in subnet manager, which serves a cable or one switch. It
     /// gives way to any other manager. It is off by default.
     pub fn subnet_manager(self, subnet_manager: bool) -> Self {
         Self { subnet_manager, ..self }
+    }
+
+    /// The name that tools such as `ibnetdiscover` show for the card, of up to 64 bytes. The default
+    /// is the host's name and "mthca".
+    pub fn node_description(self, text: impl Into<String>) -> Self {
+        Self { node_description: Some(text.into()), ..self }
     }
 
     /// Pins the device's service thread to one CPU, to keep it off those that poll.
@@ -134,9 +142,14 @@ impl OpenOptions {
     }
 
     fn start(&self, platform: Arc<dyn Platform>, simulated: bool) -> Result<Device> {
+        let description = NodeDescription::new(self.node_description.as_deref())?;
         let hca = Hca::start(platform, &self.sizes)?;
         let (events, interrupt) = EventQueue::start(&hca, !self.intx)?;
-        let service = ServiceGuard::start(&hca, events, self.subnet_manager, self.service_cpu)?;
+        let agents =
+            Agents::start(&hca, Settings { with_manager: self.subnet_manager, description })?;
+        let fabric = Box::new(agents.members());
+        let guard = ServiceGuard::start(&hca, events, agents, self.service_cpu)?;
+        let services = Services { fabric, _guard: Box::new(guard) };
         let info = DeviceInfo {
             model: hca.model,
             firmware_version: hca.firmware_version,
@@ -145,7 +158,7 @@ impl OpenOptions {
             interrupt,
             simulated,
         };
-        Ok(Device { info: Arc::new(info), context: Context::new(&hca, Some(Box::new(service))) })
+        Ok(Device { info: Arc::new(info), context: Context::new(&hca, Some(services)) })
     }
 }
 

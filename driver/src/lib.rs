@@ -55,7 +55,11 @@ pub use mthca_sim as sim;
 
 pub use self::device::{Device, DeviceInfo, OpenOptions};
 pub use self::error::{Error, Fault, PollError, PoolEmpty, PostError, Refused, Result, WorkError};
-pub use self::fabric::{ManagerState, ManagerStatus};
+pub use self::fabric::{
+    Address, Advertisement, Connecting, Connection, ConnectionRequest, DatagramService, Listener,
+    ManagementInfo, ManagerState, ManagerStatus, MulticastGroup, PathRecord, RDMA_CM_QKEY,
+    RejectReason, Service, ToAddress,
+};
 pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
 pub use self::platform::Interrupt;
 pub use self::verbs::{
@@ -75,5 +79,9 @@ static_assertions::assert_impl_all!(ReceiveQueue<Rc>: Send);
 static_assertions::assert_impl_all!(SharedReceiveQueue<Ud>: Send);
 static_assertions::assert_impl_all!(CompletionQueue: Send);
 static_assertions::assert_impl_all!(BufferPool: Send);
+static_assertions::assert_impl_all!(Connecting<Rc>: Send);
+static_assertions::assert_impl_all!(Listener<Rc>: Send, Sync);
+static_assertions::assert_impl_all!(Connection: Send, Sync);
+static_assertions::assert_impl_all!(MulticastGroup: Send);
 static_assertions::assert_impl_all!(Device: Send, Sync);
 static_assertions::assert_impl_all!(Refused<Buffer>: Send, Sync, std::error::Error);

@@ -2,6 +2,7 @@
 //!
 //! It shares no lock with the data path.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, mpsc};
@@ -16,6 +17,11 @@ use crate::hca::{EventQueue, Hca};
 use crate::platform::sync::lock;
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// A step wakes the application's tasks, and one of those may drop the card's last handle.
+    static IS_STEPPING: Cell<bool> = const { Cell::new(false) };
+}
 
 struct Service {
     // The agents' queues go before the event queue that they name.
@@ -45,6 +51,7 @@ impl Service {
             self.next_health_check = now + HEALTH_INTERVAL;
         }
         if self.hca.announce_failure() {
+            self.agents.abandon();
             return Duration::MAX;
         }
         if interrupted {
@@ -61,10 +68,9 @@ impl ServiceGuard {
     pub fn start(
         hca: &Arc<Hca>,
         events: EventQueue,
-        with_manager: bool,
+        agents: Agents,
         cpu: Option<usize>,
     ) -> Result<Self> {
-        let agents = Agents::start(hca, with_manager)?;
         let (next_health_check, next_step) = Default::default();
         let service =
             Service { agents, _events: events, next_health_check, next_step, hca: hca.clone() };
@@ -72,7 +78,12 @@ impl ServiceGuard {
         let mut guard = Self { thread: None, stop: Arc::default(), service, hca: hca.clone() };
 
         let service = Arc::clone(&guard.service);
-        let step = move || lock(&service).as_mut().map_or(Duration::ZERO, Service::step);
+        let step = move || {
+            IS_STEPPING.set(true);
+            let timeout = lock(&service).as_mut().map_or(Duration::ZERO, Service::step);
+            IS_STEPPING.set(false);
+            timeout
+        };
         let hook = step.clone();
         if !hca.platform().adopt_service(Some(Arc::new(move || _ = hook()))) {
             guard.spawn(step, cpu)?;
@@ -109,6 +120,10 @@ impl Drop for ServiceGuard {
         self.hca.platform().adopt_service(None);
         self.stop.store(true, Release);
         self.hca.firmware.interrupt.raise();
+        if IS_STEPPING.get() {
+            // The loop cannot wait for itself. It holds the service, and drops that as it ends.
+            return;
+        }
         if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
             tracing::error!("the service thread had panicked");
         }

@@ -1,5 +1,7 @@
 //! What travels on an InfiniBand link.
 
+pub mod arp;
+pub mod cm;
 pub mod header;
 pub mod mad;
 pub mod notice;

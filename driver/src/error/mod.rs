@@ -4,12 +4,14 @@ mod data_path;
 mod poll;
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use mthca_firmware_cmds::CommandError;
 
 pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
 pub use self::poll::PollError;
+use crate::fabric::{Address, RejectReason, Service};
 use crate::verbs::QueuePairState;
 
 /// The result of an operation outside the data path.
@@ -77,8 +79,30 @@ pub enum Error {
     NoSuchPort { port: u8, ports: u8 },
     #[error("port {port} has no link after {waited:?}; check the cable and the other end")]
     LinkDown { port: u8, waited: Duration },
-    #[error("port {port} is not active after {waited:?}: link up, no subnet manager")]
+    #[error("port {port} has waited {waited:?} in vain: link up, no subnet manager")]
     NoSubnetManager { port: u8, waited: Duration },
+    #[error("{0:?} is not an address; the forms are 192.0.2.1:7471 and [GID]:SERVICE_ID")]
+    BadAddress(String),
+    #[error("port {port} has no IP address to connect from; give it one with set_ip_address")]
+    NoIpAddress { port: u8 },
+    #[error("{0} is in use on this port")]
+    ServiceInUse(Service),
+    #[error("no port that this one can reach has the address {0}")]
+    UnknownAddress(IpAddr),
+    #[error("nobody is listening at {0}")]
+    NobodyListening(Address),
+    #[error("the peer rejected the connection: {reason}")]
+    Rejected { reason: RejectReason, private_data: Vec<u8> },
+    #[error("the peer has the request, but has neither accepted nor rejected it in {waited:?}")]
+    Unanswered { waited: Duration },
+    #[error("the peer has not answered in {waited:?}, and may have died")]
+    PeerLost { waited: Duration },
+    #[error("the peer sent an impossible {0}")]
+    BadPeer(&'static str),
+    #[error("the subnet administrator refused {request} with status {status:#06x}")]
+    Administrator { request: &'static str, status: u16 },
+    #[error("the multicast group has Q_Key {group:#x}, but the queue pair has {queue_pair:#x}")]
+    WrongQkey { group: u32, queue_pair: u32 },
     #[error("{len} bytes at offset {offset} do not fit in {size} bytes")]
     OutOfBounds { offset: usize, len: usize, size: usize },
     #[error(transparent)]

@@ -3,29 +3,53 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mthca_abi::card::command::Status;
+use mthca_abi::card::command::MadInput;
 use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::PERMISSIVE_LID;
-use mthca_abi::wire::mad::{Attribute, BASE_VERSION, Class, Method, PortInfo, Smp, status};
-use mthca_firmware_cmds::Failure;
+use mthca_abi::wire::mad::{
+    Attribute, BASE_VERSION, Class, Method, PortCapabilities, PortInfo, Smp, status,
+};
 use zerocopy::transmute;
 
-use super::directed;
 use super::manager::Manager;
-use crate::error::{Error, Result};
+use super::{ManagementInfo, Settings, directed};
+use crate::error::{Result, within};
 use crate::hca::Hca;
 use crate::verbs::{Arrival, SubnetQp};
 
 pub struct PortAgent {
+    pub manager: Option<Manager>,
     port: u8,
-    manager: Option<Manager>,
+    description: NodeDescription,
+    /// Packets dropped since they were last reported.
+    malformed: u64,
+    unsolicited: u64,
     hca: Arc<Hca>,
 }
 
+/// The name that tools show for the card, in place of firmware's.
+#[derive(Clone, Copy)]
+pub struct NodeDescription([u8; 64]);
+
+impl NodeDescription {
+    pub fn new(text: Option<&str>) -> Result<Self> {
+        let host = rustix::system::uname();
+        let host = host.nodename().to_string_lossy();
+        let host = host.split('.').next().unwrap_or_default();
+        let default = format!("{} mthca", &host[..host.floor_char_boundary(56)]);
+        let (text, mut bytes) = (text.unwrap_or(&default), [0; 64]);
+        let len = within("a node description's length", text.len(), bytes.len())?;
+        bytes[..len].copy_from_slice(text.as_bytes());
+        Ok(Self(bytes))
+    }
+}
+
 impl PortAgent {
-    pub fn new(hca: &Arc<Hca>, port: u8, with_manager: bool) -> Result<Self> {
-        let manager = with_manager.then(|| Manager::start(hca, port)).transpose()?;
-        Ok(Self { port, manager, hca: Arc::clone(hca) })
+    pub fn new(hca: &Arc<Hca>, port: u8, settings: Settings) -> Result<Self> {
+        hca.advertise(port, PortCapabilities::COMMUNICATION_MANAGEMENT)?;
+        let manager = settings.with_manager.then(|| Manager::start(hca, port)).transpose()?;
+        let (description, hca) = (settings.description, Arc::clone(hca));
+        Ok(Self { manager, port, description, malformed: 0, unsolicited: 0, hca })
     }
 
     /// Returns when to be called again if no interrupt comes first.
@@ -35,7 +59,16 @@ impl PortAgent {
         Ok(if more_waiting { now } else { manager_due.unwrap_or(Duration::MAX) })
     }
 
-    fn handle(&mut self, qp: &mut SubnetQp, mut arrival: Arrival, now: Duration) -> Result<()> {
+    pub fn report_drops(&mut self, counts: &mut ManagementInfo) {
+        counts.malformed += std::mem::take(&mut self.malformed);
+        counts.unsolicited += std::mem::take(&mut self.unsolicited);
+    }
+
+    fn handle(&mut self, qp: &mut SubnetQp, arrival: Option<Arrival>, now: Duration) -> Result<()> {
+        let Some(mut arrival) = arrival else {
+            self.malformed += 1;
+            return Ok(());
+        };
         let header = arrival.smp.header;
         let routed_here = match header.class {
             Class::LidRouted => true,
@@ -44,12 +77,14 @@ impl PortAgent {
         };
         if header.base_version != BASE_VERSION || !routed_here {
             tracing::debug!(self.port, ?header, "dropping a malformed management packet");
+            self.malformed += 1;
             return Ok(());
         }
         let attribute = header.attribute();
         match (header.method, &mut self.manager) {
             (Method::GetResponse, Some(manager)) => {
-                manager.response(qp, &arrival.smp, now).map(drop)
+                self.unsolicited += u64::from(!manager.response(qp, &arrival.smp, now)?);
+                Ok(())
             }
             (Method::Get | Method::Set, Some(manager)) if attribute == Attribute::SmInfo => {
                 manager.query(qp, arrival, now)
@@ -61,7 +96,11 @@ impl PortAgent {
                     return respond(qp, &arrival, status::UNSUPPORTED_ATTRIBUTE, [0; 64]);
                 }
                 self.ask_firmware(&arrival)?.map_or(Ok(()), |reply| {
-                    let data = with_true_reregister_bit(&arrival.smp, reply.data);
+                    let data = match attribute {
+                        Attribute::NodeDescription => self.description.0,
+                        Attribute::PortInfo => with_true_reregister_bit(&arrival.smp, reply.data),
+                        _ => reply.data,
+                    };
                     respond(qp, &arrival, reply.header.status_code(), data)
                 })
             }
@@ -74,17 +113,16 @@ impl PortAgent {
                 repress.header.method = Method::TrapRepress;
                 qp.send(&repress, arrival.source)
             }
-            _ => Ok(()),
+            _ => {
+                self.unsolicited += 1;
+                Ok(())
+            }
         }
     }
 
-    /// `None` if firmware discards the packet, as it does for a wrong M_Key.
     fn ask_firmware(&self, arrival: &Arrival) -> Result<Option<Smp>> {
-        match self.hca.answer(self.port, &arrival.smp, arrival.source) {
-            Ok(reply) => Ok(Some(reply)),
-            Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket) => Ok(None),
-            Err(error) => Err(error),
-        }
+        let (mad, source) = (transmute!(arrival.smp), arrival.source);
+        self.hca.answer(self.port, &MadInput { mad, source, ..MadInput::default() })
     }
 
     fn forward_trap(&self, qp: &mut SubnetQp, trap: &Smp) -> Result<()> {
@@ -114,9 +152,6 @@ pub fn respond(qp: &mut SubnetQp, request: &Arrival, status: u16, data: [u8; 64]
 
 /// Firmware can get this bit of PortInfo wrong. It is clear for a Get, and a Set's is echoed.
 fn with_true_reregister_bit(request: &Smp, data: [u8; 64]) -> [u8; 64] {
-    if request.header.attribute() != Attribute::PortInfo {
-        return data;
-    }
     let (asked, mut info): (PortInfo, PortInfo) = (transmute!(request.data), transmute!(data));
     let is_set = request.header.method == Method::Set;
     info.subnet.set_client_reregister(is_set && asked.subnet.client_reregister());

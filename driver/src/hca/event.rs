@@ -46,8 +46,10 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QueuePairEvent {
-    /// Its first packet came before it was ready to send.
+    /// The peer's first packet came before its word that an accepted connection is ready.
     CommunicationEstablished,
+    /// The peer has closed its [connection](crate::Connection). It is in the error state.
+    Disconnected,
     /// Its send queue has [drained](crate::SendQueue::drain).
     Drained,
     /// Its alternate path is now its path.

@@ -1,13 +1,13 @@
 //! The ports, as firmware shows them.
 
-use mthca_abi::card::command::MadInput;
-use mthca_abi::card::cq::Source;
+use mthca_abi::card::command::{MadInput, Status};
 use mthca_abi::card::init::{self, InitPortFlags};
 use mthca_abi::wire::mad::{
     Attribute, BASE_VERSION, Class, MadHeader, Method, NodeInfo, PortCapabilities, PortInfo, Smp,
     status,
 };
 use mthca_abi::wire::performance::{self, PerformanceMad, PortCounters};
+use mthca_firmware_cmds::Failure;
 use mthca_firmware_cmds::commands::{
     ClaimSpecialQp, InitPort, LocalMad, ReceivedMad, SetPort, SpecialQp,
 };
@@ -17,8 +17,7 @@ use super::{Event, Hca};
 use crate::error::{Error, Result};
 
 impl Hca {
-    /// From now on software must answer every subnet management packet. QP1 goes with QP0, as no
-    /// driver is known to have left it with firmware.
+    /// From now on software must answer every management packet.
     pub fn claim_special_qps(&self) -> Result<()> {
         let first = self.profile.first_special_qp();
         self.firmware.run(&ClaimSpecialQp { which: SpecialQp::Subnet, first_number: first })?;
@@ -70,10 +69,14 @@ impl Hca {
         check(&reply.header).map(|()| reply.data)
     }
 
-    /// Has it answer a request from the fabric, whose key it checks.
-    pub fn answer(&self, port: u8, request: &Smp, source: Source) -> Result<Smp> {
-        let input = MadInput { mad: transmute!(*request), source, ..MadInput::default() };
-        self.watching(port, request, || self.firmware.run(&ReceivedMad { port, input: &input }))
+    /// Has it answer a request from the fabric, whose key it checks. `None` if it discards the
+    /// request, as it does for a wrong M_Key.
+    pub fn answer(&self, port: u8, input: &MadInput) -> Result<Option<Smp>> {
+        let run = || self.firmware.run(&ReceivedMad { port, input });
+        match self.watching(port, &transmute!(input.mad), run) {
+            Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket) => Ok(None),
+            reply => reply.map(Some),
+        }
     }
 
     /// Firmware raises no event for what a manager sets, so they come from comparing.
@@ -84,7 +87,8 @@ impl Hca {
         run: impl Fn() -> Result<[u8; 256]>,
     ) -> Result<Smp> {
         let (attribute, modifier) = (request.header.attribute(), request.header.modifier.get());
-        let watched = [Attribute::PortInfo, Attribute::PkeyTable].contains(&attribute);
+        let watched = request.header.class.is_subnet_management()
+            && [Attribute::PortInfo, Attribute::PkeyTable].contains(&attribute);
         if request.header.method != Method::Set || !watched {
             return run().map(|reply| transmute!(reply));
         }

@@ -15,12 +15,12 @@ use crate::error::{Error, Result, within};
 
 /// Two for each of two ports, whether the card has a second or not.
 pub const SPECIAL_QPS: u32 = 4;
-/// The driver's own: one for each port's QP0.
-const OWN_CQS: u32 = 2;
-/// The driver's own: the event ring, and each port's completion ring, work queues and buffers.
-const OWN_KEYS: u32 = 7;
+/// The driver's own: one for each port's QP0 and QP1.
+const OWN_CQS: u32 = SPECIAL_QPS;
+/// The driver's own: the event ring, and each special QP's completion ring, work queues and buffers.
+const OWN_KEYS: u32 = 1 + 3 * SPECIAL_QPS;
 /// The driver's own, most of them for the largest event ring.
-const OWN_SEGMENTS: u32 = 140;
+const OWN_SEGMENTS: u32 = 150;
 const EQS: u32 = 32;
 const PDS: u32 = 1 << 15;
 pub const MULTICAST_ENTRY_SIZE: usize = 256;

@@ -8,7 +8,7 @@ use mthca_abi::card::doorbell::RecordKind;
 use mthca_abi::card::qp::{
     Migration, Optional, QpContext, QpFlags, QpParameters, QpSizes, Requester, Responder, Service,
 };
-use mthca_firmware_cmds::commands::{ModifyQp, QueryQp, ResetQp, Transition};
+use mthca_firmware_cmds::commands::{ModifyQp, QueryQp, ResetQp, SpecialQp, Transition};
 
 use super::doorbell_records::RecordLease;
 use super::ids::IdTable;
@@ -71,8 +71,9 @@ impl QpNumber {
         hca.qps.allocate().map(Self::Allocated)
     }
 
-    pub fn qp0(hca: &Hca, port: u8) -> Self {
-        Self::Special(hca.profile.first_special_qp() + u32::from(port) - 1)
+    pub fn special(hca: &Hca, which: SpecialQp, port: u8) -> Self {
+        let earlier = if which == SpecialQp::Subnet { 0 } else { 2 };
+        Self::Special(hca.profile.first_special_qp() + earlier + u32::from(port) - 1)
     }
 
     pub fn value(&self) -> u32 {
@@ -80,6 +81,24 @@ impl QpNumber {
             Self::Allocated(id) => id.number(),
             Self::Special(number) => *number,
         }
+    }
+}
+
+impl Hca {
+    pub fn modify_qp(
+        &self,
+        number: u32,
+        transition: Transition,
+        context: &QpContext,
+        optional: Optional,
+    ) -> Result<()> {
+        let mut parameters = QpParameters {
+            optional: optional.bits().into(),
+            context: *context,
+            ..Default::default()
+        };
+        parameters.context.flags.set_state(transition.target());
+        self.firmware.run(&ModifyQp { number, transition, parameters: &parameters })
     }
 }
 
@@ -213,14 +232,7 @@ impl HardwareQp {
         context: &QpContext,
         optional: Optional,
     ) -> Result<()> {
-        let mut parameters = QpParameters {
-            optional: optional.bits().into(),
-            context: *context,
-            ..Default::default()
-        };
-        parameters.context.flags.set_state(transition.target());
-        let number = self.number.value();
-        self.hca.firmware.run(&ModifyQp { number, transition, parameters: &parameters })
+        self.hca.modify_qp(self.number.value(), transition, context, optional)
     }
 
     pub fn query(&self) -> Result<QpContext> {

@@ -152,7 +152,7 @@ impl Completion {
         self
     }
 
-    pub(super) fn source(&self) -> Source {
+    fn source(&self) -> Source {
         transmute!(self.source)
     }
 }

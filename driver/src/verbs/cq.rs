@@ -14,7 +14,7 @@ use crate::error::{Error, PollError, Result};
 use crate::hca::HardwareCq;
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Signal};
-use crate::ring::completion::CompletionRing;
+use crate::ring::completion::{CompletionRing, Polled};
 use crate::ring::cqes::Cqes;
 use crate::ring::inbox::Inbox;
 
@@ -194,6 +194,11 @@ impl CompletionQueue {
                 (completion, _) => return Ok(completion),
             }
         }
+    }
+
+    /// With all that the card says of the request.
+    pub(super) fn poll_raw(&mut self) -> Result<Option<Polled<Posted>>, PollError> {
+        self.ring.poll(|polled| polled)
     }
 
     /// Asks for an interrupt at the next completion.

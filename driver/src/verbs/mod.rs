@@ -22,6 +22,7 @@ mod srq;
 mod transport;
 mod window;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use self::address::{AddressHandle, GlobalHeader, Recipient, Sender};
@@ -35,7 +36,9 @@ pub use self::op::Operation;
 pub use self::path::{GlobalRoute, Path, StaticRate};
 pub use self::payload::{Destination, Inline, Payload, RawSegment, RawSegments};
 pub use self::port::{Mtu, Port, PortCounters, PortInfo, PortState};
-pub(crate) use self::qp::{Arrival, SubnetQp};
+pub(crate) use self::qp::{
+    Arrival, Listing, MadAddress, ManagementQp, Remote, SubnetQp, Terms, Wiring,
+};
 pub use self::qp::{
     Capacity, ConnectOptions, Endpoint, MigrationState, QueuePair, QueuePairBuilder, QueuePairInfo,
     QueuePairState, ReceiveQueue, SendBatch, SendQueue,
@@ -50,13 +53,21 @@ use crate::hca::Hca;
 
 /// What every handle shares. The card closes when the last handle has gone.
 pub(crate) struct Context {
-    /// Stops the service loop when dropped. The loop's own handles have none.
-    _service: Option<Box<dyn Send + Sync>>,
+    /// The service loop's own handles have none.
+    pub services: Option<Services>,
     pub hca: Arc<Hca>,
 }
 
+/// What the layers above this one keep for an open card.
+pub(crate) struct Services {
+    /// The ports as members of the fabric.
+    pub fabric: Box<dyn Any + Send + Sync>,
+    /// Stops the service loop when dropped.
+    pub _guard: Box<dyn Send + Sync>,
+}
+
 impl Context {
-    pub fn new(hca: &Arc<Hca>, service: Option<Box<dyn Send + Sync>>) -> Arc<Self> {
-        Arc::new(Self { _service: service, hca: Arc::clone(hca) })
+    pub fn new(hca: &Arc<Hca>, services: Option<Services>) -> Arc<Self> {
+        Arc::new(Self { services, hca: Arc::clone(hca) })
     }
 }

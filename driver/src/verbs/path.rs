@@ -3,6 +3,7 @@
 use std::net::Ipv6Addr;
 
 use mthca_abi::card::qp::{self, PathDestination, PathTiming, TrafficClass};
+use mthca_abi::wire::sa;
 
 use super::{Port, PortInfo};
 use crate::error::{Error, Result, within};
@@ -74,6 +75,15 @@ impl Path {
         Self { global: Some((gid, route)), ..self }
     }
 
+    /// The LID that it leads to.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    pub(super) fn redirected(self, lid: u16, global: Option<(Ipv6Addr, GlobalRoute)>) -> Self {
+        Self { lid, global, ..self }
+    }
+
     /// As a queue pair's context has it, without the port, the P_Key and the timeouts.
     pub(super) fn encode(&self, port: &Port, info: &PortInfo) -> Result<qp::Path> {
         if self.lid == 0 {
@@ -104,6 +114,16 @@ impl Path {
 }
 
 impl StaticRate {
+    /// From the code in a record of the subnet administrator's.
+    pub(crate) fn from_record(code: u8) -> Self {
+        match sa::rate_mbps(code) {
+            Some(2500) => Self::Gbps2_5,
+            Some(5000) => Self::Gbps5,
+            Some(10_000) => Self::Gbps10,
+            _ => Self::Full,
+        }
+    }
+
     /// Tavor's codes are rates, and a mem-free card's are fractions of its port's.
     fn code(self, is_tavor: bool, port_mbps: u32, supported: u16) -> u8 {
         let limit_mbps = match self {

@@ -17,7 +17,7 @@ const STATE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 #[derive(Clone)]
 pub struct Port {
     number: u8,
-    pub(super) context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
 }
 
 /// A port's state and addresses at one moment.
@@ -232,7 +232,7 @@ impl Mtu {
         (1..=4).map(Self::from_code).find(|mtu| mtu.bytes() == bytes)
     }
 
-    pub(super) fn from_code(code: u8) -> Self {
+    pub(crate) fn from_code(code: u8) -> Self {
         match code {
             ..=1 => Self::Bytes256,
             2 => Self::Bytes512,

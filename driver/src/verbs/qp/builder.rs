@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use mthca_abi::card::Number;
 use mthca_abi::card::qp::{Service, SrqLink};
 
+use super::attachments::Attachments;
 use super::shared::{SharedQp, WorkQueue};
 use super::{Capacity, QueuePair};
 use crate::error::{Error, Result, within};
@@ -22,7 +23,7 @@ pub struct QueuePairBuilder<T> {
     wanted: Capacity,
     pkey_index: u16,
     psn: Option<u32>,
-    qkey: u32,
+    pub(super) qkey: u32,
     overcommit: bool,
     srq: Option<Arc<SharedSrq>>,
     send_cq: Arc<SharedCq>,
@@ -174,7 +175,8 @@ impl<T: Transport> QueuePairBuilder<T> {
             context.responder.set_invalid_credits(true);
         }
         let queues = [WorkQueue::new(send_cq, send_room), WorkQueue::new(receive_cq, receive_room)];
-        let (pkey_index, qkey, groups) = (self.pkey_index as u8, self.qkey, Mutex::default());
+        let (pkey_index, qkey) = (self.pkey_index as u8, self.qkey);
+        let groups = Attachments::new(domain.hca(), hardware.number.value());
         SharedQp {
             hardware,
             capacity,
@@ -182,6 +184,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             pkey_index,
             qkey,
             groups,
+            tie: Mutex::default(),
             queues,
             srq,
             port,

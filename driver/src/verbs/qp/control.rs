@@ -6,8 +6,8 @@ use mthca_abi::card::qp::{Migration, Optional, PathPort, QpState};
 use mthca_abi::card::query::Capabilities;
 use mthca_firmware_cmds::commands::Transition;
 
-use super::connect::check_unicast;
 use super::shared::SharedQp;
+use super::wiring::check_unicast;
 use super::{QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, Result};
 use crate::verbs::{Connected, Mtu, Path, Port, Transport};

@@ -1,16 +1,27 @@
 //! What only datagram queue pairs do: starting without a peer, and multicast.
 
 use std::net::Ipv6Addr;
+use std::sync::{Arc, Weak};
 
 use mthca_abi::card::Number;
 use mthca_abi::card::qp::{Optional, QpContext};
-use mthca_abi::card::query::Capabilities;
 use mthca_firmware_cmds::commands::Transition;
 
+use super::attachments::Attachments;
 use super::{QueuePair, ReceiveQueue, SendQueue};
-use crate::error::{Error, Refused, Result};
-use crate::platform::sync::lock;
-use crate::verbs::{Payload, Recipient, Request, Ud};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::{Refused, Result};
+use crate::verbs::{Payload, Port, ProtectionDomain, Recipient, Request, Ud};
+
+/// What the fabric may know of a datagram queue pair. It does not keep the queue pair alive.
+pub struct Listing {
+    pub number: u32,
+    pub qkey: u32,
+    pub pkey_index: u16,
+    /// Gone once the queue pair is.
+    pub attachments: Weak<Attachments>,
+}
 
 impl QueuePair<Ud> {
     /// Makes it ready to send and receive, and splits it into halves that can go to different
@@ -67,7 +78,7 @@ impl ReceiveQueue<Ud> {
     /// its port, until it is detached or dropped. Attaching twice is the same as once.
     ///
     /// This tells only the card. Switches forward a group's datagrams to the ports that have joined
-    /// it with the subnet administrator.
+    /// it with the subnet administrator, and [`join`](Self::join) does both.
     ///
     /// ```
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -91,28 +102,41 @@ impl ReceiveQueue<Ud> {
     /// [`Error::Invalid`] if `gid` is no multicast address, and [`Error::Exhausted`] if the group
     /// or the card's table is full.
     pub fn attach(&self, gid: Ipv6Addr) -> Result<()> {
-        let hca = self.shared.domain.hca();
-        hca.limits.require(Capabilities::UD_MULTICAST, "multicast")?;
-        if !gid.is_multicast() {
-            return Err(Error::Invalid("a multicast GID that does not start with ff"));
-        }
-        let mut groups = lock(&self.shared.groups);
-        hca.attach(gid, self.queue_pair())?;
-        groups.insert(gid);
-        Ok(())
+        self.attach_once(gid).map(drop)
+    }
+
+    /// Returns whether it was not attached before.
+    pub(crate) fn attach_once(&self, gid: Ipv6Addr) -> Result<bool> {
+        self.shared.groups.attach(gid)
     }
 
     /// Undoes [`attach`](Self::attach).
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// let (_tx, rx) = pd.ud_queue_pair(&port, &cq).build()?.activate()?;
+    /// let gid = "ff12::1234".parse().unwrap();
+    /// rx.attach(gid)?;
+    /// rx.detach(gid)?;
+    /// assert!(rx.detach(gid).is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Invalid`] if it is not attached to that group.
     pub fn detach(&self, gid: Ipv6Addr) -> Result<()> {
-        let mut groups = lock(&self.shared.groups);
-        if !groups.contains(&gid) {
-            return Err(Error::Invalid("detaching from a group that was not attached"));
-        }
-        self.shared.domain.hca().detach(gid, self.queue_pair())?;
-        groups.remove(&gid);
-        Ok(())
+        self.shared.groups.detach(gid)
+    }
+
+    pub(crate) fn listing(&self) -> (&ProtectionDomain, &Port, Listing) {
+        let shared = &self.shared;
+        let listing = Listing {
+            number: shared.number(),
+            qkey: shared.qkey,
+            pkey_index: shared.pkey_index.into(),
+            attachments: Arc::downgrade(&shared.groups),
+        };
+        (&shared.domain, &shared.port, listing)
     }
 }

@@ -1,15 +1,18 @@
 //! Queue pairs.
 
+mod attachments;
 mod builder;
 mod capacity;
 mod connect;
 mod control;
 mod datagram;
+mod management;
 mod options;
 mod receive;
 mod send;
 mod shared;
 mod subnet;
+mod wiring;
 
 use std::fmt;
 
@@ -18,10 +21,13 @@ pub use self::capacity::Capacity;
 pub(super) use self::capacity::receive_shape;
 pub use self::connect::Endpoint;
 pub use self::control::{MigrationState, QueuePairInfo, QueuePairState};
-pub use self::options::ConnectOptions;
+pub use self::datagram::Listing;
+pub use self::management::{MadAddress, ManagementQp};
+pub use self::options::{ConnectOptions, Terms};
 pub use self::receive::ReceiveQueue;
 pub use self::send::{SendBatch, SendQueue};
 pub use self::subnet::{Arrival, SubnetQp};
+pub use self::wiring::{Remote, Wiring};
 use super::{PortInfo, Transport};
 use crate::error::Result;
 

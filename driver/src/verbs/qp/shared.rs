@@ -1,15 +1,14 @@
 //! What the two halves of a queue pair share, and how it starts and stops.
 
-use std::collections::HashSet;
 use std::mem::ManuallyDrop;
-use std::net::Ipv6Addr;
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::Number;
 use mthca_abi::card::qp::{Optional, PathPort, QpContext, Service};
 use mthca_firmware_cmds::commands::Transition;
 
-use super::connect::REMOTE_ACCESS;
+use super::attachments::Attachments;
+use super::wiring::REMOTE_ACCESS;
 use super::{Capacity, QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, Result};
 use crate::hca::HardwareQp;
@@ -30,7 +29,9 @@ pub struct SharedQp {
     pub context: QpContext,
     pub pkey_index: u8,
     pub qkey: u32,
-    pub groups: Mutex<HashSet<Ipv6Addr>>,
+    pub groups: Arc<Attachments>,
+    /// What the connection manager has tied to it.
+    pub tie: Mutex<Option<Box<dyn Send>>>,
     /// The send and the receive queue.
     pub queues: [WorkQueue; 2],
     pub(in crate::verbs) srq: Option<Arc<SharedSrq>>,
@@ -121,6 +122,7 @@ impl SharedQp {
 
     /// Returns whether the card has provably let go of its requests.
     fn stop(&self) -> bool {
+        drop(lock(&self.tie).take());
         if self.srq.is_some() && self.queues[1].id.is_some() {
             let left = self.hardware.leave_srq(&self.context);
             left.unwrap_or_else(|error| tracing::warn!(%error, "cannot flush a queue pair"));
@@ -133,10 +135,7 @@ impl Drop for SharedQp {
     fn drop(&mut self) {
         // Leaked unless the reset is seen to work, and so also by a panic on the way.
         let posted = ManuallyDrop::new(self.queues.each_ref().map(|queue| queue.slots.clone()));
-        for gid in lock(&self.groups).drain() {
-            let left = self.domain.hca().detach(gid, self.number());
-            left.unwrap_or_else(|error| tracing::warn!(%error, "cannot leave a multicast group"));
-        }
+        self.groups.detach_all();
         if !self.stop() {
             tracing::error!("leaking the buffers of a queue pair that cannot be stopped");
             return;

@@ -1,0 +1,63 @@
+//! Address resolution on IP over InfiniBand (RFC 4391).
+
+use zerocopy::big_endian::U16;
+
+use super::header::PKEY_FULL_MEMBER;
+use crate::card::Number;
+
+pub const ETHERTYPE_ARP: u16 = 0x0806;
+pub const ETHERTYPE_IPV4: u16 = 0x0800;
+pub const HARDWARE_INFINIBAND: u16 = 32;
+/// Values of [`ArpFrame::operation`].
+pub const REQUEST: u16 = 1;
+pub const REPLY: u16 = 2;
+
+layout! {
+    /// A whole datagram.
+    pub struct ArpFrame: 60 {
+        0 => pub ethertype: U16,
+        2 => pub reserved: U16,
+        4 => pub hardware: U16,
+        6 => pub protocol: U16,
+        8 => pub hardware_len: u8,
+        9 => pub protocol_len: u8,
+        10 => pub operation: U16,
+        12 => pub sender: Interface,
+        36 => pub target: Interface,
+    }
+
+    pub struct Interface: 24 {
+        /// The byte above the number has flags, which offer connected mode.
+        0 => pub queue_pair: Number,
+        4 => pub gid: [u8; 16],
+        20 => pub ip: [u8; 4],
+    }
+}
+
+/// The GID of a partition's IPv4 broadcast group.
+pub const fn broadcast_gid(pkey: u16) -> u128 {
+    0xff12_401b << 96 | ((pkey | PKEY_FULL_MEMBER) as u128) << 80 | 0xffff_ffff
+}
+
+impl ArpFrame {
+    pub fn new(operation: u16, sender: Interface, target: Interface) -> Self {
+        Self {
+            ethertype: ETHERTYPE_ARP.into(),
+            reserved: 0.into(),
+            hardware: HARDWARE_INFINIBAND.into(),
+            protocol: ETHERTYPE_IPV4.into(),
+            hardware_len: 20,
+            protocol_len: 4,
+            operation: operation.into(),
+            sender,
+            target,
+        }
+    }
+
+    /// Whether it is about IPv4 addresses on InfiniBand.
+    pub fn is_well_formed(&self) -> bool {
+        let operation = self.operation.get();
+        let expected = Self::new(operation, self.sender, self.target);
+        [REQUEST, REPLY].contains(&operation) && Self { reserved: 0.into(), ..*self } == expected
+    }
+}
