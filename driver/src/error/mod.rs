@@ -81,6 +81,11 @@ pub enum Error {
     LinkDown { port: u8, waited: Duration },
     #[error("port {port} has waited {waited:?} in vain: link up, no subnet manager")]
     NoSubnetManager { port: u8, waited: Duration },
+    #[error(
+        "port {port} has waited {waited:?} in vain: the fabric is more than a cable or one switch, \
+         and needs OpenSM"
+    )]
+    NeedsOpenSm { port: u8, waited: Duration },
     #[error("{0:?} is not an address; the forms are 192.0.2.1:7471 and [GID]:SERVICE_ID")]
     BadAddress(String),
     #[error("port {port} has no IP address to connect from; give it one with set_ip_address")]

@@ -83,7 +83,7 @@ impl PortAgent {
         let attribute = header.attribute();
         match (header.method, &mut self.manager) {
             (Method::GetResponse, Some(manager)) => {
-                self.unsolicited += u64::from(!manager.response(qp, &arrival.smp, now)?);
+                self.unsolicited += u64::from(!manager.response(&arrival.smp, now));
                 Ok(())
             }
             (Method::Get | Method::Set, Some(manager)) if attribute == Attribute::SmInfo => {
@@ -108,7 +108,7 @@ impl PortAgent {
             // Our own firmware's.
             (Method::Trap, _) if arrival.source.lid() == 0 => self.forward_trap(qp, &arrival.smp),
             (Method::Trap, Some(manager)) => {
-                manager.trap(&arrival.smp, now);
+                manager.trap(now);
                 let mut repress = arrival.smp;
                 repress.header.method = Method::TrapRepress;
                 qp.send(&repress, arrival.source)

@@ -4,12 +4,12 @@
 use mthca_abi::wire::header::PERMISSIVE_LID;
 use mthca_abi::wire::mad::{Attribute, Class, Method, Smp};
 
-/// A request for whatever is at the other end of `port`'s cable.
-pub fn to_neighbour(port: u8, method: Method, attribute: Attribute, modifier: u32) -> Smp {
+/// A request that leaves each node, ours first, by the next port of a short `route`.
+pub fn request(route: &[u8], method: Method, attribute: Attribute, modifier: u32) -> Smp {
     let mut smp = Smp::request(Class::DirectedRoute, method, attribute, modifier);
-    smp.header.hop_count = 1;
+    smp.header.hop_count = route.len() as u8;
     smp.header.hop_pointer = 1;
-    smp.initial_path[1] = port;
+    smp.initial_path[1..=route.len()].copy_from_slice(route);
     smp.directed_source_lid = PERMISSIVE_LID.into();
     smp.directed_destination_lid = PERMISSIVE_LID.into();
     smp
@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     fn request(hop_pointer: u8, hop_count: u8) -> Smp {
-        let mut smp = to_neighbour(1, Method::Get, Attribute::NodeInfo, 0);
+        let mut smp = super::request(&[1], Method::Get, Attribute::NodeInfo, 0);
         (smp.header.hop_pointer, smp.header.hop_count) = (hop_pointer, hop_count);
         smp
     }

@@ -10,6 +10,7 @@ use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::{DEFAULT_PKEY, PKEY_FULL_MEMBER};
 use mthca_abi::wire::mad::{BASE_VERSION, Class, Mad, MadHeader, Method};
 
+use super::manager::{ManagerState, ManagerStatus};
 use super::query::Answer;
 use crate::error::{Error, Result};
 use crate::hca::Hca;
@@ -53,6 +54,7 @@ pub struct LocalPort {
     pub hca: Arc<Hca>,
     pub node_guid: u64,
     pub info: PortInfo,
+    pub manager_status: Option<ManagerStatus>,
     pub now: Duration,
     /// When the service loop must next look at this port.
     pub due: Duration,
@@ -70,12 +72,13 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
-    pub fn new(port: &Port) -> Result<Self> {
+    pub fn new(port: &Port, manager_status: Option<ManagerStatus>) -> Result<Self> {
         let hca = Arc::clone(&port.context.hca);
         let mut local = Self {
             port: port.clone(),
             node_guid: hca.node_info(port.number())?.node_guid.get(),
             info: port.info()?,
+            manager_status,
             now: Duration::ZERO,
             due: Duration::ZERO,
             has_news: false,
@@ -146,8 +149,15 @@ impl LocalPort {
     /// Why the subnet administrator has not answered.
     pub fn no_administrator(&self, waited: Duration) -> Error {
         let port = self.port.number();
+        let manager = self.manager_status.map(|status| status.state);
         match self.port.info() {
             Ok(info) if info.state == PortState::Down => Error::LinkDown { port, waited },
+            Ok(info)
+                if info.state != PortState::Active
+                    && manager == Some(ManagerState::NeedsOpenSm) =>
+            {
+                Error::NeedsOpenSm { port, waited }
+            }
             Ok(_) => Error::NoSubnetManager { port, waited },
             Err(error) => error,
         }

@@ -14,7 +14,7 @@ use super::arp::Arp;
 use super::cm::ConnectionManager;
 use super::groups::Groups;
 use super::local::{LocalPort, ManagementInfo};
-use super::manager::{Manager, ManagerStatus};
+use super::manager::Manager;
 use super::query;
 use crate::error::{Error, Result};
 use crate::hca::{Event, QueuePairEvent, Subscription};
@@ -30,7 +30,6 @@ pub struct Node {
     pub cm: ConnectionManager,
     pub groups: Groups,
     pub arp: Option<Arp>,
-    pub manager_status: Option<ManagerStatus>,
     /// Calls that poll a query themselves. They are woken by news, or at `pollers_due`.
     pollers: Vec<Waker>,
     pollers_due: Duration,
@@ -49,13 +48,12 @@ impl Node {
         manager: Option<&Manager>,
     ) -> Result<Self> {
         let events = port.context.hca.subscribers.subscribe()?;
-        let local = LocalPort::new(port)?;
+        let local = LocalPort::new(port, manager.map(Manager::status))?;
         Ok(Self {
             cm: ConnectionManager::new(&local),
             local,
             groups: Groups::default(),
             arp: None,
-            manager_status: manager.map(Manager::status),
             pollers: Vec::new(),
             pollers_due: Duration::MAX,
             qp: Some(ManagementQp::general(domain, port)?),
@@ -70,7 +68,7 @@ impl Node {
         self.local.due = Duration::MAX;
         // Deadlines run out even while the card refuses to serve QP1.
         let served = self.follow_events().and_then(|()| self.receive(manager.as_deref_mut()));
-        self.manager_status = manager.map(|manager| manager.status());
+        self.local.manager_status = manager.map(|manager| manager.status());
         self.groups.step(&mut self.local);
         if let Some(arp) = &mut self.arp {
             arp.step(&self.groups, &mut self.local);
@@ -230,7 +228,7 @@ impl Node {
             (Class::SubnetAdministration, _) => manager.and_then(|manager| {
                 // It may have a switch to program.
                 local.due = local.now;
-                manager.administer(mad, from.route.lid(), local.now)
+                manager.administer(mad, from.route.lid())
             }),
             _ => None,
         };

@@ -3,15 +3,11 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mthca_abi::wire::mad;
 
 use super::Context;
 use crate::error::{Error, Result};
-use crate::platform::Deadline;
-
-const STATE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// One of a card's InfiniBand ports.
 #[derive(Clone)]
@@ -195,25 +191,6 @@ impl Port {
         }
         entries.truncate(len);
         Ok(entries)
-    }
-
-    /// Waits until a subnet manager has made the port active.
-    ///
-    /// # Errors
-    /// [`Error::LinkDown`] or [`Error::NoSubnetManager`] after `timeout`.
-    pub fn wait_active(&self, timeout: Duration) -> Result<PortInfo> {
-        let platform = self.context.hca.platform();
-        let deadline = Deadline::after(platform, timeout);
-        let (port, waited) = (self.number, timeout);
-        loop {
-            let info = self.info()?;
-            match (info.state, deadline.remaining()) {
-                (PortState::Active, _) => return Ok(info),
-                (_, Some(left)) => platform.wait(&[], left.min(STATE_POLL_INTERVAL)),
-                (PortState::Down, None) => return Err(Error::LinkDown { port, waited }),
-                (_, None) => return Err(Error::NoSubnetManager { port, waited }),
-            }
-        }
     }
 }
 

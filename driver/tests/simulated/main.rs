@@ -8,5 +8,6 @@ mod cards;
 mod libmthca_bytes;
 mod lying_card;
 mod subnet;
+mod switch;
 mod transport;
 mod tshark;

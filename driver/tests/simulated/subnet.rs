@@ -1,30 +1,63 @@
 //! The subnet management agent, and the built-in manager.
 
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use mthca::sim::{Fabric, Fate};
-use mthca::{Device, Error, Mtu, OpenOptions, PortState};
+use mthca::{Device, Error, Mtu, OpenOptions, Path, PortState};
+use mthca_abi::wire::header::{Lrh, MANAGEMENT_LANE};
 use mthca_abi::wire::mad::{Attribute, Method, SmInfo, SmState, Smp};
+use mthca_abi::wire::notice::{Notice, Trap};
 use zerocopy::{FromBytes, transmute};
 
 use crate::support::*;
 
-const FIVE_SECONDS: Duration = Duration::from_secs(5);
+pub const FIVE_SECONDS: Duration = Duration::from_secs(5);
+/// After the LRH, the BTH and the DETH.
+pub const SMP_OFFSET: usize = 28;
 
-fn open(fabric: &Fabric, index: usize, manager: bool) -> Device {
+pub fn open(fabric: &Fabric, index: usize, manager: bool) -> Device {
     OpenOptions::new().subnet_manager(manager).open_simulated(&card(fabric, index)).unwrap()
 }
 
-/// Collects the SMPs on the cable from now on.
-fn listen(fabric: &Fabric) -> Arc<Mutex<Vec<Smp>>> {
-    let heard = Arc::new(Mutex::new(Vec::new()));
-    let sink = Arc::clone(&heard);
+fn lrh(packet: &[u8]) -> Lrh {
+    Lrh::read_from_prefix(packet).unwrap().0
+}
+
+pub fn smp_in(packet: &[u8]) -> Option<Smp> {
+    let is_smp = lrh(packet).route.lane() == MANAGEMENT_LANE;
+    is_smp.then(|| Smp::read_from_prefix(&packet[SMP_OFFSET..]).unwrap().0)
+}
+
+/// Collects the SMPs on the cables from now on.
+pub fn listen(fabric: &Fabric) -> Receiver<Smp> {
+    let (sink, heard) = mpsc::channel();
     fabric.intercept_packets(move |packet| {
-        sink.lock().unwrap().push(Smp::read_from_prefix(&packet[28..]).unwrap().0);
+        smp_in(packet).into_iter().for_each(|smp| _ = sink.send(smp));
         Fate::Deliver
     });
     heard
+}
+
+/// The traps and their repressions among the SMPs so far.
+pub fn traps(heard: &Receiver<Smp>) -> Vec<(Method, Trap)> {
+    let notices = heard.try_iter().filter(|smp| smp.header.attribute() == Attribute::Notice);
+    notices.map(|smp| (smp.header.method, notice(&smp).trap())).collect()
+}
+
+fn notice(smp: &Smp) -> Notice {
+    transmute!(smp.data)
+}
+
+/// Makes the firmware of `to` raise a trap.
+pub fn send_a_wrong_qkey(from: &Device, to: &Device) {
+    let (mut from, mut to) = (datagram_end(from), datagram_end(to));
+    to.post_receive(8, 1);
+    let handle = from.handle(Path::to(to.lid()));
+    let stranger = handle.recipient(to.tx.queue_pair(), QKEY + 1);
+    from.tx.send_to(from.buffer(b"wrong"), stranger, 2).unwrap();
+    from.succeeds(2);
+    to.stays_quiet();
 }
 
 #[test]
@@ -68,7 +101,7 @@ fn between_two_of_ours_the_lower_guid_wins() {
 
             let heard = listen(fabric);
             fabric.advance(FIVE_SECONDS);
-            let heard = heard.lock().unwrap();
+            let heard = Vec::from_iter(heard.try_iter());
             assert!(heard.iter().all(|smp| smp.header.method != Method::Set), "it has settled");
             let mut answers: Vec<(u64, u8)> = heard
                 .iter()
@@ -114,5 +147,27 @@ fn a_port_comes_back_with_its_lid_after_a_cut_or_the_peers_restart() {
         let a = open(fabric, 0, false);
         assert_eq!(port(&a).wait_active(TIMEOUT).unwrap().sm_lid, before.lid);
         assert_eq!(port(&b).wait_active(TIMEOUT).unwrap().lid, before.lid);
+    });
+}
+
+#[test]
+fn firmwares_trap_goes_to_the_managers_lid_until_it_is_repressed() {
+    stepped(|fabric| {
+        let Cards { a, b } = Cards::open(fabric);
+        fabric.advance(FIVE_SECONDS);
+        let [manager, issuer] = [&a, &b].map(|device| port(device).info().unwrap().lid);
+        let ((sink, heard), mut is_first) = (mpsc::channel(), true);
+        fabric.intercept_packets(move |packet| {
+            let smp = smp_in(packet).filter(|smp| smp.header.attribute() == Attribute::Notice);
+            let Some(smp) = smp else { return Fate::Deliver };
+            let (to, notice) = (lrh(packet).route.destination_lid(), notice(&smp));
+            sink.send((smp.header.method, to, notice.trap(), notice.issuer_lid.get())).unwrap();
+            Fate::lose_if(std::mem::take(&mut is_first))
+        });
+        send_a_wrong_qkey(&a, &b);
+        fabric.advance(FIVE_SECONDS);
+        let trap = (Method::Trap, manager, Trap::BadQkey, issuer);
+        let repress = (Method::TrapRepress, issuer, Trap::BadQkey, issuer);
+        assert_eq!(Vec::from_iter(heard.try_iter()), [trap, trap, repress]);
     });
 }

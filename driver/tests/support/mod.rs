@@ -77,8 +77,8 @@ pub fn simulate(shape: impl Fn(FabricBuilder) -> FabricBuilder, test: impl Fn(&F
         let _report = ViolationReport(&fabric);
         test(&fabric);
         assert!(fabric.violations().is_empty());
-        for index in 0..2 {
-            assert_eq!(card(&fabric, index).usage(), Usage::default());
+        for card in (0..).map_while(|index| fabric.card(index)) {
+            assert_eq!(card.usage(), Usage::default());
         }
     }
 }

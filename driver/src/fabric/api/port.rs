@@ -9,7 +9,10 @@ use crate::error::{Error, Result};
 use crate::fabric::member::Member;
 use crate::fabric::route::{Route, Search};
 use crate::fabric::{Address, ManagementInfo, ManagerStatus};
-use crate::verbs::{Mtu, Path, Port};
+use crate::platform::Deadline;
+use crate::verbs::{Mtu, Path, Port, PortInfo, PortState};
+
+const STATE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The way to another port, as the subnet administrator gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +29,25 @@ pub struct PathRecord {
 }
 
 impl Port {
+    /// Waits until a subnet manager has made the port active.
+    ///
+    /// # Errors
+    /// [`Error::LinkDown`] or [`Error::NoSubnetManager`] after `timeout`. The latter is
+    /// [`Error::NeedsOpenSm`], here and in other calls, if the port's built-in manager has found a
+    /// fabric that is too large for it.
+    pub fn wait_active(&self, timeout: Duration) -> Result<PortInfo> {
+        let member = Member::of(self);
+        let deadline = Deadline::after(member.hca.platform(), timeout);
+        loop {
+            let info = self.info()?;
+            match (info.state, deadline.remaining()) {
+                (PortState::Active, _) => return Ok(info),
+                (_, Some(left)) => member.hca.platform().wait(&[], left.min(STATE_POLL_INTERVAL)),
+                (_, None) => return Err(member.visit(|node| node.local.no_administrator(timeout))),
+            }
+        }
+    }
+
     /// Gives the port an IPv4 address in its default partition, in place of any that it had. It then
     /// answers ARP as an IPoIB interface does, so that programs on Linux's rdma_cm can connect to it
     /// and it to them. It carries no IP traffic, and does not answer `ping`.
@@ -99,7 +121,7 @@ impl Port {
 
     /// What its [built-in subnet manager](crate::OpenOptions::subnet_manager) is doing, if it has one.
     pub fn subnet_manager(&self) -> Option<ManagerStatus> {
-        Member::of(self).visit(|node| node.manager_status)
+        Member::of(self).visit(|node| node.local.manager_status)
     }
 
     pub(super) fn route(&self, to: Address, service_id: u64, timeout: Duration) -> Result<Route> {

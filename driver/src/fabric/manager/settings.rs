@@ -1,106 +1,135 @@
-//! What two cabled ports must be set to, and in which order.
+//! What one port must be set to.
 
-use mthca_abi::wire::header::{DEFAULT_GID_PREFIX, FIRST_MULTICAST_LID};
-use mthca_abi::wire::mad::{PhysicalState, PortInfo, PortState};
+use mthca_abi::wire::header::DEFAULT_GID_PREFIX;
+use mthca_abi::wire::mad::{Attribute, PhysicalState, PortInfo, PortState};
+use zerocopy::transmute;
 
-/// About a second, as OpenSM sets it.
-const SUBNET_TIMEOUT: u8 = 18;
+use super::administrator::LIFETIME;
+use super::exchange::{Place, Request};
+use super::subnet::is_past_init;
 
-/// A PortInfo to set.
-pub enum Change {
-    Own(PortInfo),
-    Neighbour(PortInfo),
-    /// Our own, which takes the link down for a moment.
-    Restart(PortInfo),
+/// A switch drops a packet that has waited about 0.3 s to leave, and after 7 of those drains the
+/// lane, so that a stuck card does not block the others. All three are OpenSM's defaults.
+const HEAD_OF_QUEUE_LIFE: u8 = 16;
+const STALL_COUNT: u8 = 7;
+/// How many physical errors, or overruns, make a link train again.
+const ERROR_THRESHOLD: u8 = 8;
+
+#[derive(Clone, Copy)]
+pub struct Side {
+    pub place: Place,
+    pub number: u8,
+    pub info: PortInfo,
+    /// `None` for a port of the switch that has a cable.
+    pub address: Option<Address>,
 }
 
-/// The most that both ports can do: the codes of an MTU and of a number of lanes.
-fn link_settings(own: &PortInfo, neighbour: &PortInfo) -> (u8, u8) {
-    let mtu = own.operation.mtu_cap().min(neighbour.operation.mtu_cap());
-    (mtu, own.lanes.vl_cap().min(neighbour.lanes.vl_cap()))
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub lid: u16,
+    pub sm_lid: u16,
 }
 
-/// Whether [`next_change`] is going to change the MTU or the lanes of either port.
-pub fn link_will_change(own: &PortInfo, neighbour: &PortInfo) -> bool {
-    [own, neighbour].into_iter().any(|port| {
-        let present = (port.lanes.neighbor_mtu(), port.operation.operational_vls());
-        port.link.state() == PortState::Init && present != link_settings(own, neighbour)
-    })
+/// The codes of an MTU and of a number of lanes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct LinkSettings {
+    mtu: u8,
+    lanes: u8,
 }
 
-/// The next step towards two active ports, if any is left.
-pub fn next_change(own: &PortInfo, neighbour: &PortInfo, restart: bool) -> Option<Change> {
-    let (own_lid, neighbour_lid) = choose_lids(own.lid.get(), neighbour.lid.get());
-    let (mtu, lanes) = link_settings(own, neighbour);
-    let addressed = |port: &PortInfo, lid: u16| {
-        let mut wanted = unchanged(port);
-        wanted.lid = lid.into();
-        wanted.sm_lid = own_lid.into();
-        wanted.lanes.set_sm_service_level(0);
-        // The link of a port that is in use is left as it is.
-        if port.link.state() == PortState::Init {
-            wanted.gid_prefix = DEFAULT_GID_PREFIX.into();
-            wanted.link.set_lmc(0);
-            wanted.lanes.set_neighbor_mtu(mtu);
-            wanted.operation.set_operational_vls(lanes);
-            wanted.subnet.set_timeout(SUBNET_TIMEOUT);
-        }
-        (wanted != unchanged(port)).then_some(wanted)
-    };
-    let advanced = |port: &PortInfo, from: PortState, to: PortState| {
-        let mut wanted = unchanged(port);
-        wanted.link.set_state(to);
-        (port.link.state() == from).then_some(wanted)
-    };
-    let (init, armed, active) = (PortState::Init, PortState::Armed, PortState::Active);
-    // Ours is the last to be active, so that whoever waits for that can use the link at once.
-    (addressed(own, own_lid).map(Change::Own))
-        .or(addressed(neighbour, neighbour_lid).map(Change::Neighbour))
-        .or(advanced(own, init, PortState::Down).filter(|_| restart).map(Change::Restart))
-        .or(advanced(own, init, armed).map(Change::Own))
-        .or(advanced(neighbour, init, armed).map(Change::Neighbour))
-        .or(advanced(neighbour, armed, active).map(Change::Neighbour))
-        .or(advanced(own, armed, active).map(Change::Own))
-}
-
-/// Keeps the LIDs that the ports have, as connections may depend on them.
-fn choose_lids(own: u16, neighbour: u16) -> (u16, u16) {
-    let usable = |lid: u16| (1..FIRST_MULTICAST_LID).contains(&lid);
-    let other_than = |taken: u16| if taken == 1 { 2 } else { 1 };
-    let own = if usable(own) { own } else { other_than(neighbour) };
-    (own, if usable(neighbour) && neighbour != own { neighbour } else { other_than(own) })
-}
-
-/// A Set that has the port's clients register again.
-pub fn reregister(port: &PortInfo) -> PortInfo {
-    PortInfo { subnet: port.subnet.with_client_reregister(true), ..unchanged(port) }
-}
-
-/// A Set that changes nothing.
-fn unchanged(port: &PortInfo) -> PortInfo {
-    PortInfo {
-        width_enabled: 0,
-        link: port
-            .link
-            .with_state(PortState::NoChange)
-            .with_physical_state(PhysicalState::NoChange)
-            .with_down_default(PhysicalState::NoChange)
-            .with_speed_enabled(0),
-        subnet: port.subnet.with_client_reregister(false),
-        ..*port
+impl LinkSettings {
+    /// The most that both ports can do.
+    pub fn between(one: &PortInfo, other: &PortInfo) -> Self {
+        let mtu = one.operation.mtu_cap().min(other.operation.mtu_cap());
+        Self { mtu, lanes: one.lanes.vl_cap().min(other.lanes.vl_cap()) }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Side {
+    pub fn state(&self) -> PortState {
+        self.info.link.state()
+    }
 
-    #[test]
-    fn usable_lids_are_kept_and_the_two_always_differ() {
-        assert_eq!(choose_lids(0, 0), (1, 2));
-        assert_eq!(choose_lids(0, 1), (2, 1));
-        assert_eq!(choose_lids(7, 9), (7, 9));
-        assert_eq!(choose_lids(7, 7), (7, 1));
-        assert_eq!(choose_lids(0xffff, 0xc000), (1, 2));
+    /// The link of a port that is in use is left as it is.
+    pub fn must_change_to(&self, link: LinkSettings) -> bool {
+        let (mtu, lanes) = (self.info.lanes.neighbor_mtu(), self.info.operation.operational_vls());
+        !is_past_init(&self.info) && LinkSettings { mtu, lanes } != link
+    }
+
+    /// Sets its address, and the `link` if it has one, unless it has them.
+    pub fn configure(&self, link: Option<LinkSettings>) -> Option<Request> {
+        let mut wanted = self.unchanged();
+        if let Some(Address { lid, sm_lid }) = self.address {
+            (wanted.lid, wanted.sm_lid) = (lid.into(), sm_lid.into());
+            wanted.lanes.set_sm_service_level(0);
+            wanted.link.set_lmc(0);
+            wanted.subnet.set_timeout(LIFETIME);
+            if !is_past_init(&self.info) || wanted.gid_prefix == 0 {
+                wanted.gid_prefix = DEFAULT_GID_PREFIX.into();
+            }
+        }
+        if let Some(link) = link.filter(|&link| self.must_change_to(link)) {
+            wanted.lanes.set_neighbor_mtu(link.mtu);
+            wanted.operation.set_operational_vls(link.lanes);
+        }
+        (wanted != self.unchanged()).then(|| self.set(wanted))
+    }
+
+    /// Arming also has its clients register again, and carries the settings that a port need not
+    /// keep. That saves requests.
+    pub fn enter(&self, state: PortState) -> Request {
+        let mut wanted = self.unchanged();
+        wanted.link.set_state(state);
+        if state != PortState::Armed || self.number == 0 {
+            return self.set(wanted);
+        }
+        wanted.thresholds.set_physical_errors(ERROR_THRESHOLD);
+        wanted.thresholds.set_overrun_errors(ERROR_THRESHOLD);
+        if self.address.is_some() {
+            wanted.subnet.set_client_reregister(true);
+        } else {
+            wanted.operation.set_head_of_queue_life(HEAD_OF_QUEUE_LIFE);
+            wanted.operation.set_vl_stall_count(STALL_COUNT);
+        }
+        self.set(wanted)
+    }
+
+    /// The next step towards the active state, if any is left.
+    pub fn advance(&self) -> Option<Request> {
+        match self.state() {
+            PortState::Init => Some(self.enter(PortState::Armed)),
+            PortState::Armed => Some(self.enter(PortState::Active)),
+            _ => None,
+        }
+    }
+
+    pub fn reregister(&self) -> Request {
+        let mut wanted = self.unchanged();
+        wanted.subnet.set_client_reregister(true);
+        self.set(wanted)
+    }
+
+    fn set(&self, mut info: PortInfo) -> Request {
+        // A switch's port 0 may show an MTU that it would not accept.
+        if !(1..=info.operation.mtu_cap()).contains(&info.lanes.neighbor_mtu()) {
+            info.lanes.set_neighbor_mtu(info.operation.mtu_cap());
+        }
+        // Two ports that sleep when their link goes down would never bring it up again.
+        info.link.set_down_default(PhysicalState::Polling);
+        self.place.subject(Attribute::PortInfo, self.number).set(transmute!(info))
+    }
+
+    /// A Set that changes nothing.
+    fn unchanged(&self) -> PortInfo {
+        PortInfo {
+            width_enabled: 0,
+            link: (self.info.link)
+                .with_state(PortState::NoChange)
+                .with_physical_state(PhysicalState::NoChange)
+                .with_down_default(PhysicalState::NoChange)
+                .with_speed_enabled(0),
+            subnet: self.info.subnet.with_client_reregister(false),
+            ..self.info
+        }
     }
 }
