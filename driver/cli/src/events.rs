@@ -1,7 +1,6 @@
 //! `mthca events`.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,6 @@ use mthca::{Event, EventStream, OpenOptions};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::Result;
 use crate::cards::{Cards, Selection};
@@ -36,10 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&stop))?;
-    }
+    let stop = crate::stop_flag()?;
     // The first card's stream must be there before the second card brings the link up.
     let mut streams = Vec::new();
     let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager);
@@ -91,7 +86,7 @@ fn watch(
 }
 
 /// An event and the index of its stream, if one comes within a nap.
-fn next(streams: &mut [EventStream]) -> io::Result<Option<(usize, Event)>> {
+pub fn next(streams: &mut [EventStream]) -> io::Result<Option<(usize, Event)>> {
     let mut readable: Vec<PollFd<'_>> =
         streams.iter().map(|stream| PollFd::new(stream, PollFlags::IN)).collect();
     match poll(&mut readable, Some(&NAP)) {

@@ -5,12 +5,16 @@ mod events;
 mod info;
 mod pingpong;
 mod sim;
+mod sm;
 
 use std::error::Error;
 use std::io;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::{Parser, Subcommand};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
@@ -32,6 +36,8 @@ enum Command {
     Pingpong(pingpong::Args),
     /// Open a card and print its events as they come, until interrupted
     Events(events::Args),
+    /// Manage the subnet of a cable or one switch, until interrupted
+    Sm(sm::Args),
     /// Serve simulated cards over vfio-user, for QEMU
     Sim(sim::Args),
 }
@@ -43,6 +49,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
         Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sim(args) => sim::run(args),
     };
     match outcome {
@@ -58,6 +65,15 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// Becomes true at SIGINT or SIGTERM, which then no longer end the process.
+fn stop_flag() -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    Ok(stop)
 }
 
 fn log_to_stderr() {

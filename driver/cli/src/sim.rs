@@ -3,13 +3,11 @@
 use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
 use mthca_sim::{Fabric, Model, Server};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -45,10 +43,7 @@ fn parse_card(text: &str) -> Result<(Model, PathBuf), Box<dyn Error + Send + Syn
 
 /// Serves until SIGINT or SIGTERM, and fails if any driver broke a rule.
 pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&stop))?;
-    }
+    let stop = crate::stop_flag()?;
 
     let mut builder = args.cards.iter().fold(Fabric::builder(), |all, card| all.card(card.0));
     if let Some(path) = &args.pcap {
