@@ -4,6 +4,7 @@ mod cards;
 mod events;
 mod info;
 mod pingpong;
+mod rping;
 mod sim;
 mod sm;
 
@@ -34,6 +35,8 @@ enum Command {
     Info(info::Args),
     /// Bounce messages between two cards, check every byte and show the latency
     Pingpong(pingpong::Args),
+    /// Connect by IP address and exchange RDMA reads and writes, as the stock rping does
+    Rping(rping::Args),
     /// Open a card and print its events as they come, until interrupted
     Events(events::Args),
     /// Manage the subnet of a cable or one switch, until interrupted
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     let outcome = match &cli.command {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
         Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sim(args) => sim::run(args),
