@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::error::Result;
 use crate::fabric::{Agents, NodeDescription, Settings};
-use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, TableSizes};
+use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, Subscription, TableSizes};
+use crate::platform::sync::lock;
 use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
 use crate::platform::{Interrupt, Platform};
 use crate::service::ServiceGuard;
@@ -19,6 +20,8 @@ use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain
 #[derive(Clone)]
 pub struct Device {
     info: Arc<DeviceInfo>,
+    /// Waits for the first stream, if that is to begin at the open.
+    early_events: Arc<Mutex<Option<Arc<Subscription>>>>,
     context: Arc<Context>,
 }
 
@@ -51,6 +54,7 @@ pub struct OpenOptions {
     subnet_manager: bool,
     node_description: Option<String>,
     intx: bool,
+    early_events: bool,
     service_cpu: Option<usize>,
 }
 
@@ -80,6 +84,12 @@ impl OpenOptions {
     /// Uses the interrupt line even if MSI-X would work. By default that is only the fallback.
     pub fn intx(self, intx: bool) -> Self {
         Self { intx, ..self }
+    }
+
+    /// Has the first of the [`Device::events`] streams begin at the open, so that it cannot miss
+    /// a port's activation. By default a stream begins when it is made.
+    pub fn early_events(self, early_events: bool) -> Self {
+        Self { early_events, ..self }
     }
 
     /// Room for this many multicast groups. The default is 512.
@@ -144,6 +154,7 @@ impl OpenOptions {
     fn start(&self, platform: Arc<dyn Platform>, simulated: bool) -> Result<Device> {
         let description = NodeDescription::new(self.node_description.as_deref())?;
         let hca = Hca::start(platform, &self.sizes)?;
+        let early_events = self.early_events.then(|| hca.subscribers.subscribe()).transpose()?;
         let (events, interrupt) = EventQueue::start(&hca, !self.intx)?;
         let agents =
             Agents::start(&hca, Settings { with_manager: self.subnet_manager, description })?;
@@ -158,7 +169,11 @@ impl OpenOptions {
             interrupt,
             simulated,
         };
-        Ok(Device { info: Arc::new(info), context: Context::new(&hca, Some(services)) })
+        Ok(Device {
+            info: Arc::new(info),
+            early_events: Arc::new(Mutex::new(early_events)),
+            context: Context::new(&hca, Some(services)),
+        })
     }
 }
 
@@ -177,6 +192,15 @@ impl Device {
     }
 
     /// What the card can do.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(device);
+    /// let most = device.limits().completion_depth;
+    /// println!("{:?} has queues of up to {most} completions", device.info().model);
+    /// assert!(matches!(device.completion_queue(most + 1), Err(mthca::Error::OverLimit { .. })));
+    /// # Ok(()) }
+    /// ```
     pub fn limits(&self) -> &Limits {
         &self.context.hca.limits
     }
@@ -204,7 +228,9 @@ impl Device {
     /// # Errors
     /// [`Error::System`](crate::Error::System) if the process can have no more descriptors.
     pub fn events(&self) -> Result<EventStream> {
-        EventStream::new(&self.context)
+        let early = lock(&self.early_events).take();
+        let subscription = early.map_or_else(|| self.context.hca.subscribers.subscribe(), Ok)?;
+        Ok(EventStream::new(&self.context, subscription))
     }
 
     /// A new protection domain.

@@ -51,44 +51,27 @@ impl Selection {
     }
 
     pub fn open(&self, options: OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
-        self.open_with(options, pcap, |_| Ok(()))
-    }
-
-    /// Shows each card to `opened` before the next is opened.
-    pub fn open_with(
-        &self,
-        options: OpenOptions,
-        pcap: Option<&Path>,
-        opened: impl FnMut(&Device) -> mthca::Result<()>,
-    ) -> Result<Cards> {
         let options = &options.intx(self.intx);
         match (&self.targets[..], pcap) {
-            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap, opened),
+            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap),
             (&[Target::Simulated(a), Target::Simulated(b)], _) => {
-                Cards::simulate([a, b], options, pcap, opened)
+                Cards::simulate([a, b], options, pcap)
             }
             ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
             (_, Some(_)) => {
                 Err("--pcap needs simulated cards: a real card shows no packets".into())
             }
-            ([Target::Pci(a)], None) => Cards::real(&[a], options, opened),
-            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options, opened),
+            ([Target::Pci(a)], None) => Cards::real(&[a], options),
+            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options),
             _ => Err("a real card cannot be cabled to a simulated one".into()),
         }
     }
 }
 
 impl Cards {
-    fn real(
-        addresses: &[&String],
-        options: &OpenOptions,
-        mut opened: impl FnMut(&Device) -> mthca::Result<()>,
-    ) -> Result<Self> {
+    fn real(addresses: &[&String], options: &OpenOptions) -> Result<Self> {
         let open = |address: &&String| {
-            let device =
-                options.open(address).map_err(|error| format!("cannot open {address}: {error}"))?;
-            opened(&device)?;
-            Ok(device)
+            options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
         };
         let devices = addresses.iter().map(open).collect::<Result<_>>()?;
         Ok(Self { devices, names: addresses.iter().copied().cloned().collect(), fabric: None })
@@ -98,7 +81,6 @@ impl Cards {
         models: [sim::Model; 2],
         options: &OpenOptions,
         pcap: Option<&Path>,
-        mut opened: impl FnMut(&Device) -> mthca::Result<()>,
     ) -> Result<Self> {
         let builder = Fabric::builder().card(models[0]).card(models[1]).both_ports();
         let fabric = match pcap {
@@ -108,12 +90,9 @@ impl Cards {
                 .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
             None => builder.build()?,
         };
-        let mut devices = Vec::new();
-        for card in (0..).map_while(|index| fabric.card(index)) {
-            let device = options.open_simulated(&card)?;
-            opened(&device)?;
-            devices.push(device);
-        }
+        let cards = (0..).map_while(|index| fabric.card(index));
+        let devices =
+            cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;
         let names = models.iter().map(|model| format!("sim:{model}")).collect();
         Ok(Self { devices, names, fabric: Some(fabric) })
     }

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use mthca::{Event, EventStream, OpenOptions};
+use mthca::{Device, Event, EventStream, OpenOptions, QueuePairEvent};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Result;
 use crate::cards::{Cards, Selection};
@@ -28,19 +28,16 @@ pub struct Args {
     /// Leave it to another subnet manager to activate the ports
     #[arg(long)]
     no_subnet_manager: bool,
-    /// Print one JSON object for each event
+    /// Print one JSON object for each event, with its card, its kind and the port or queue concerned
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let stop = crate::stop_flag()?;
-    // The first card's stream must be there before the second card brings the link up.
-    let mut streams = Vec::new();
-    let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager);
-    let cards = args
-        .cards
-        .open_with(options, None, |device| device.events().map(|stream| streams.push(stream)))?;
+    let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager).early_events(true);
+    let cards = args.cards.open(options, None)?;
+    let streams = cards.devices.iter().map(Device::events).collect::<mthca::Result<_>>()?;
     let outcome = watch(args, &cards, streams, &stop);
     cards.close().and(outcome)
 }
@@ -66,13 +63,15 @@ fn watch(
         let Some((card, event)) = next(&mut streams)? else { continue };
         let seconds = start.elapsed().as_secs_f64();
         if args.json {
-            let line = json!({
+            let mut line = json!({
                 "simulated": cards.are_simulated(),
                 "seconds": seconds,
                 "card": card,
                 "device": cards.names[card],
-                "event": event.to_string(),
             });
+            for (key, value) in fields(event) {
+                line[key] = value;
+            }
             writeln!(out, "{line}")?;
         } else {
             writeln!(out, "{seconds:10.3}  card {card}: {event}")?;
@@ -94,4 +93,85 @@ pub fn next(streams: &mut [EventStream]) -> io::Result<Option<(usize, Event)>> {
         Err(error) => return Err(error.into()),
     }
     Ok(streams.iter_mut().enumerate().find_map(|(index, stream)| Some((index, stream.poll()?))))
+}
+
+/// An event's kind, what it concerns, and its text.
+fn fields(event: Event) -> impl Iterator<Item = (&'static str, Value)> {
+    let on_port = |kind, port: u8| (kind, Some(("port", port.into())));
+    let about = |kind, key, value: Value| (kind, Some((key, value)));
+    let (kind, subject) = match event {
+        Event::PortActive { port } => on_port("port_active", port),
+        Event::PortDown { port } => on_port("port_down", port),
+        Event::LidChanged { port } => on_port("lid_changed", port),
+        Event::PkeysChanged { port } => on_port("pkeys_changed", port),
+        Event::SubnetManagerChanged { port } => on_port("subnet_manager_changed", port),
+        Event::ClientReregister { port } => on_port("client_reregister", port),
+        Event::QueuePair { number, event } => {
+            about(queue_pair_kind(event), "queue_pair", number.into())
+        }
+        Event::CompletionQueueError { number } => {
+            about("completion_queue_error", "completion_queue", number.into())
+        }
+        Event::SharedReceiveQueueLow { number } => {
+            about("shared_receive_queue_low", "shared_receive_queue", number.into())
+        }
+        Event::SharedReceiveQueueError { number } => {
+            about("shared_receive_queue_error", "shared_receive_queue", number.into())
+        }
+        Event::DeviceFatal(fault) => about("device_fatal", "fault", fault.to_string().into()),
+        Event::Lost { count } => about("lost", "count", count.into()),
+        _ => ("other", None),
+    };
+    let text = ("text", event.to_string().into());
+    [Some(("kind", kind.into())), subject, Some(text)].into_iter().flatten()
+}
+
+fn queue_pair_kind(event: QueuePairEvent) -> &'static str {
+    match event {
+        QueuePairEvent::CommunicationEstablished => "communication_established",
+        QueuePairEvent::Disconnected => "disconnected",
+        QueuePairEvent::Drained => "drained",
+        QueuePairEvent::PathMigrated => "path_migrated",
+        QueuePairEvent::PathMigrationFailed => "path_migration_failed",
+        QueuePairEvent::LastReceive => "last_receive",
+        QueuePairEvent::InvalidRequest => "invalid_request",
+        QueuePairEvent::AccessViolation => "access_violation",
+        QueuePairEvent::Fatal => "queue_pair_fatal",
+        _ => "other",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_has_a_key_for_what_it_concerns() {
+        let (number, event) = (0x408, QueuePairEvent::AccessViolation);
+        for (event, kind, key, value) in [
+            (Event::QueuePair { number, event }, "access_violation", "queue_pair", json!(0x408)),
+            (
+                Event::CompletionQueueError { number: 9 },
+                "completion_queue_error",
+                "completion_queue",
+                json!(9),
+            ),
+            (
+                Event::SharedReceiveQueueLow { number: 8 },
+                "shared_receive_queue_low",
+                "shared_receive_queue",
+                json!(8),
+            ),
+            (
+                Event::DeviceFatal(mthca::Fault::Gone),
+                "device_fatal",
+                "fault",
+                json!("it has gone from the bus"),
+            ),
+            (Event::Lost { count: 5 }, "lost", "count", json!(5)),
+        ] {
+            let expected = json!({ "kind": kind, key: value, "text": event.to_string() });
+            assert_eq!(Value::from_iter(fields(event)), expected);
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use mthca::{Event, EventStream, ManagerState, ManagerStatus, OpenOptions, Port};
+use mthca::{Device, Event, EventStream, ManagerState, ManagerStatus, OpenOptions, Port};
 use serde_json::json;
 
 use crate::cards::{Cards, Selection};
@@ -28,10 +28,9 @@ struct Watched {
 
 pub fn run(args: &Args) -> Result<()> {
     let stop = crate::stop_flag()?;
-    let mut streams = Vec::new();
-    let cards = args.cards.open_with(OpenOptions::new().subnet_manager(true), None, |device| {
-        device.events().map(|stream| streams.push(stream))
-    })?;
+    let cards =
+        args.cards.open(OpenOptions::new().subnet_manager(true).early_events(true), None)?;
+    let streams = cards.devices.iter().map(Device::events).collect::<mthca::Result<_>>()?;
     let outcome = watch(args, &cards, streams, &stop);
     cards.close().and(outcome)
 }

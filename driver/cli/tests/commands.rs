@@ -102,8 +102,20 @@ fn events_are_printed_as_they_come_until_an_interrupt() {
 fn events_end_at_the_count_or_the_timeout() {
     let event = json("events --count 1 --timeout 60");
     assert_eq!((&event["simulated"], &event["device"]), (&true.into(), &"sim:sinai".into()));
-    assert!(event["event"].as_str().unwrap().starts_with("port 1"), "{event}");
+    assert!(event["text"].as_str().unwrap().starts_with("port 1"), "{event}");
     assert_eq!(stdout("events --no-subnet-manager --timeout 1 --json"), "");
+}
+
+#[test]
+fn events_in_json_have_keys_and_begin_at_the_open_of_each_card() {
+    let lines = stdout("events --count 6 --timeout 60 --json");
+    let events: Vec<Value> =
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for card in 0..2 {
+        let own = events.iter().filter(|event| event["card"] == card && event["port"] == 1);
+        let kinds: Vec<&Value> = own.map(|event| &event["kind"]).collect();
+        assert_eq!(kinds[..2], ["lid_changed", "subnet_manager_changed"], "{lines}");
+    }
 }
 
 #[test]

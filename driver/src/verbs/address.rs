@@ -70,6 +70,26 @@ impl ProtectionDomain {
     /// A handle with which this domain's [`Ud`](crate::Ud) queue pairs on `port` can send along
     /// `path`.
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// use mthca::{GlobalRoute, Inline, Path, Request, StaticRate};
+    ///
+    /// # let (mut tx, mut rx) = pd.ud_queue_pair(&port, &cq).qkey(42).build()?.activate()?;
+    /// # rx.post(pd.buffer(4)?, 1)?;
+    /// # let (peer, queue_pair) = (port.info()?, tx.queue_pair());
+    /// let path = Path::to(peer.lid)
+    ///     .service_level(3)
+    ///     .static_rate(StaticRate::Gbps2_5)
+    ///     .source_path_bits(0)
+    ///     .global_route(peer.gid, GlobalRoute { flow_label: 7, ..GlobalRoute::default() });
+    /// let handle = pd.address_handle(&port, &path)?;
+    /// tx.post(Request::send_to(Inline(b"ping"), handle.recipient(queue_pair, 42), 2).unsignaled())?;
+    /// # let sender = cq.wait(TIMEOUT)?.unwrap().sender().unwrap();
+    /// # assert_eq!((sender.service_level, sender.global.unwrap().flow_label), (3, 7));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OverLimit`](crate::Error::OverLimit) or [`Error::Invalid`](crate::Error::Invalid)
     /// for an attribute out of range, and [`Error::WrongDevice`](crate::Error::WrongDevice).

@@ -142,6 +142,18 @@ impl CompletionQueue {
     /// Like [`wait`](Self::wait), but once asleep only a failure or the receive of a
     /// [solicited](crate::Request::solicited) message ends the sleep early.
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, tx, rx, cq);
+    /// use mthca::{Inline, Request};
+    ///
+    /// rx.post(pd.buffer(64)?, 1)?;
+    /// // The peer marks the message that is worth waking for:
+    /// tx.post(Request::send(Inline(b"urgent"), 2).solicited().unsignaled())?;
+    /// assert_eq!(cq.wait_solicited(TIMEOUT)?.unwrap().tag, 1);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As for [`wait`](Self::wait).
     pub fn wait_solicited(&mut self, timeout: Duration) -> Result<Option<Completion>> {

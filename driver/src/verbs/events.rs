@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Context;
-use crate::error::Result;
 use crate::hca::{Event, Subscription};
 use crate::platform::Deadline;
 
-/// A device's events, from the moment that [`Device::events`](crate::Device::events) made it. Every
-/// stream gets all of them.
+/// A device's events, from the moment that [`Device::events`](crate::Device::events) made it, or
+/// [from the open](crate::OpenOptions::early_events). Every stream gets all of them.
 ///
 /// Its descriptor is readable for as long as there is an event to take.
 pub struct EventStream {
@@ -20,9 +19,8 @@ pub struct EventStream {
 }
 
 impl EventStream {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
-        let subscription = context.hca.subscribers.subscribe()?;
-        Ok(Self { subscription, context: Arc::clone(context) })
+    pub(crate) fn new(context: &Arc<Context>, subscription: Arc<Subscription>) -> Self {
+        Self { subscription, context: Arc::clone(context) }
     }
 
     /// The next event, if there is one.

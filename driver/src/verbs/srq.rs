@@ -133,6 +133,27 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// Asks for one [`Event::SharedReceiveQueueLow`](crate::Event::SharedReceiveQueueLow) when a
     /// message leaves fewer than `limit` receives. 0 takes the request back.
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(device);
+    /// # let (pd, port) = (device.protection_domain()?, device.port(1)?);
+    /// # port.wait_active(TIMEOUT)?;
+    /// # let cq = device.completion_queue(256)?;
+    /// # let mut srq = pd.rc_shared_receive_queue(16, 1)?;
+    /// # let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
+    /// # let itself = qp.endpoint()?;
+    /// # let (mut peer, _) = qp.connect(itself)?;
+    /// let mut events = device.events()?;
+    /// srq.post(pd.buffer(64)?, 1)?;
+    /// srq.post(pd.buffer(64)?, 2)?;
+    /// srq.arm(2)?;
+    /// peer.send_inline(b"ping", 3)?;
+    ///
+    /// let low = mthca::Event::SharedReceiveQueueLow { number: srq.number() };
+    /// assert!(std::iter::from_fn(|| events.wait(TIMEOUT)).any(|event| event == low));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OverLimit`](crate::Error::OverLimit) beyond its depth.
     pub fn arm(&self, limit: u32) -> Result<()> {

@@ -75,6 +75,23 @@ impl<T: Connected> SendQueue<T> {
     /// The address is good once the request has completed, or in any later request of this queue.
     /// [`Completion::into_window`](crate::Completion::into_window) gives the window back.
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, tx, _rx, cq);
+    /// use mthca::{Inline, access};
+    ///
+    /// let region = pd.region(4096, access::Windows)?;
+    /// let first = tx.bind(pd.window()?, &region, 0..1024, access::Write, 1)?;
+    /// let window = cq.wait(TIMEOUT)?.unwrap().into_window().unwrap();
+    /// tx.bind(window, &region, 1024..2048, access::Write, 2)?;
+    /// let _window = cq.wait(TIMEOUT)?.unwrap().into_window();
+    ///
+    /// // A peer that still uses the first key is refused:
+    /// tx.write(Inline(b"late"), first, 3)?;
+    /// assert!(cq.wait(TIMEOUT)?.unwrap().result.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// A [`PostError`], with the window.
     pub fn bind<A: Access>(

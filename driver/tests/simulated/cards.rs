@@ -2,8 +2,8 @@
 
 use mthca::sim::{Fabric, FabricBuilder, Model};
 use mthca::{
-    ConnectOptions, Error, Event, Fault, Interrupt, MigrationState, OpenOptions, Path,
-    QueuePairEvent, WorkError,
+    ConnectOptions, Error, Event, Interrupt, MigrationState, OpenOptions, Path, QueuePairEvent,
+    WorkError,
 };
 
 use crate::support::*;
@@ -79,50 +79,6 @@ fn a_connection_moves_to_port_2_when_the_first_cable_is_pulled() {
             assert_eq!(paths, [(2, MigrationState::Migrated); 2]);
         },
     );
-}
-
-#[test]
-fn port_events_follow_the_manager_and_the_cable_and_a_fatal_one_ends_the_stream() {
-    stepped(|fabric| {
-        let passive = OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
-        let mut events = passive.events().unwrap();
-        let _manager = with_manager().open_simulated(&card(fabric, 1)).unwrap();
-        for event in [
-            Event::LidChanged { port: 1 },
-            Event::SubnetManagerChanged { port: 1 },
-            Event::PortActive { port: 1 },
-        ] {
-            expect_event(&mut events, event);
-        }
-        fabric.set_cable(0, 1, false).unwrap();
-        expect_event(&mut events, Event::PortDown { port: 1 });
-        card(fabric, 0).raise_fatal_error();
-        assert!(matches!(events.wait(TIMEOUT), Some(Event::DeviceFatal(Fault::Catastrophic(_)))));
-        assert_eq!(events.wait(A_WHILE), None);
-    });
-}
-
-#[test]
-fn a_peers_access_violation_and_an_overrun_are_events() {
-    stepped(|fabric| {
-        let cards = Cards::open(fabric);
-        let ((mut a, b), mut events) = (cards.connect(), cards.b.events().unwrap());
-        let region = b.pd.region(8, mthca::access::Read).unwrap();
-        a.tx.write(a.buffer(b"x"), region.remote(), 1).unwrap();
-        a.fails(1, WorkError::RemoteAccess);
-        expect_event(
-            &mut events,
-            Event::QueuePair { number: b.tx.queue_pair(), event: QueuePairEvent::AccessViolation },
-        );
-
-        let cq = cards.b.completion_queue(1).unwrap();
-        let (mut tx, _rx) =
-            b.pd.ud_queue_pair(&b.port, &cq).overcommit().build().unwrap().activate().unwrap();
-        let handle = b.handle(Path::to(a.lid()));
-        (0..64)
-            .for_each(|tag| tx.send_to(mthca::Inline(b""), handle.recipient(2, 0), tag).unwrap());
-        expect_event(&mut events, Event::CompletionQueueError { number: cq.number() });
-    });
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod support;
 
 mod bring_up;
 mod cards;
+mod events;
 mod libmthca_bytes;
 mod lying_card;
 mod subnet;

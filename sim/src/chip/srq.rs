@@ -42,6 +42,7 @@ pub(super) struct SharedQueue {
     /// Where the last WQE that was read leads. Tavor learns the first address from a doorbell.
     next: Option<u32>,
     limit: u16,
+    pub failed: bool,
     pub users: u32,
 }
 
@@ -77,7 +78,18 @@ impl SharedQueue {
         }
         memory.tables.uars.require_usable(uar)?;
         memory.spec.require_usable_pd(wqes.pd)?;
-        Ok(Self { number, context, uar, wqes, wqe_size, supply, next, limit: 0, users: 0 })
+        Ok(Self {
+            number,
+            context,
+            uar,
+            wqes,
+            wqe_size,
+            supply,
+            next,
+            limit: 0,
+            failed: false,
+            users: 0,
+        })
     }
 
     pub fn pd(&self) -> u32 {
@@ -188,6 +200,15 @@ impl Core {
         let limit = limit.try_into().map_err(|_| breach!(BadParameter, "a limit of {limit}"))?;
         self.srq_mut(number)?.limit = limit;
         Ok(())
+    }
+
+    /// Returns whether there is such a queue.
+    pub fn fail_srq(&mut self, number: u32) -> bool {
+        let Some(srq) = self.srqs.get_mut(number) else { return false };
+        if !std::mem::replace(&mut srq.failed, true) {
+            self.post_event(queue_event(EventType::SrqFatal, number, 0));
+        }
+        true
     }
 
     pub(super) fn ring_srq(&mut self, uar: u32, number: u32, first: u32, count: u32) -> Checked {

@@ -176,6 +176,13 @@ impl Card {
         self.operate(|slot| slot.chip.command_faults.push((opcode, CommandFault::Stall)));
     }
 
+    /// Has a shared receive queue fail, with its event, and returns whether there is such a queue.
+    /// Each of its queue pairs fails in turn when it next needs a receive.
+    #[must_use]
+    pub fn fail_shared_receive_queue(&self, number: u32) -> bool {
+        self.operate(|slot| slot.chip.core.fail_srq(number))
+    }
+
     /// Fills the catastrophic-error buffer. Until a reset, links are down and no command ends.
     pub fn raise_fatal_error(&self) {
         self.operate(|slot| slot.chip.raise_fatal_error());

@@ -113,6 +113,14 @@ impl SharedQp {
 impl<T: Transport> SendQueue<T> {
     /// Asks the card about the queue pair.
     ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(_pd, tx, _rx, _cq);
+    /// let info = tx.query()?;
+    /// assert_eq!((info.state, info.port), (mthca::QueuePairState::Ready, 1));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// If firmware fails to answer.
     pub fn query(&self) -> Result<QueuePairInfo> {
@@ -148,6 +156,26 @@ impl<T: Transport> SendQueue<T> {
 
     /// Goes on sending after it has [drained](QueuePairState::Drained), or after a
     /// [send error](QueuePairState::SendError) whose flushed requests have been polled.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// use mthca::{Inline, Path, QueuePairState, WorkError};
+    ///
+    /// let (mut tx, _rx) = pd.ud_queue_pair(&port, &cq).build()?.activate()?;
+    /// let handle = pd.address_handle(&port, &Path::to(port.info()?.lid))?;
+    /// let to = handle.recipient(tx.queue_pair(), 42);
+    /// tx.send_to(pd.buffer(4096)?, to, 1)?; // Longer than a packet.
+    /// tx.send_to(Inline(b"next"), to, 2)?;
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().result, Err(WorkError::LocalLength));
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().result, Err(WorkError::Flushed));
+    /// assert_eq!(tx.state()?, QueuePairState::SendError);
+    ///
+    /// tx.resume()?;
+    /// tx.send_to(Inline(b"next"), to, 2)?;
+    /// assert_eq!(cq.wait(TIMEOUT)?.unwrap().result, Ok(()));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// [`Error::WrongState`] in any other state, and [`Error::Outstanding`].
@@ -236,6 +264,26 @@ impl<T: Connected> SendQueue<T> {
     }
 
     /// Moves to the alternate path now. The peer follows at the next packet.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// use mthca::{Inline, MigrationState, Path, access};
+    ///
+    /// # let qp = pd.rc_queue_pair(&port, &cq).build()?;
+    /// # let peer = qp.endpoint()?;
+    /// # let (mut tx, _rx) = qp.connect(peer)?;
+    /// # let region = pd.region(4, access::Write)?;
+    /// tx.set_alternate_path(&port, &Path::to(peer.lid).service_level(1))?;
+    /// // The peer does likewise. A request and its acknowledgement then arm both ends.
+    /// tx.write(Inline(b"ping"), region.remote(), 1)?;
+    /// cq.wait(TIMEOUT)?;
+    /// assert_eq!(tx.query()?.migration, MigrationState::Armed);
+    ///
+    /// tx.migrate()?;
+    /// assert_eq!(tx.query()?.migration, MigrationState::Migrated);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// [`Error::WrongState`] unless it is [ready](QueuePairState::Ready), and [`Error::Invalid`]

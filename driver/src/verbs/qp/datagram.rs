@@ -58,7 +58,32 @@ impl QueuePair<Ud> {
 }
 
 impl SendQueue<Ud> {
-    /// Posts a plain [`Request::send_to`].
+    /// Posts a plain [`Request::send_to`]. For several, each with its own destination, one
+    /// [batch](Self::batch) rings one doorbell:
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// use mthca::{Inline, Path, Request};
+    ///
+    /// # let open = || pd.ud_queue_pair(&port, &cq).qkey(42).build()?.activate();
+    /// # let ((mut tx, _), mut others) = (open()?, [open()?, open()?]);
+    /// # let mut peers = Vec::new();
+    /// # for (other, rx) in &mut others {
+    /// #     rx.post(pd.buffer(4)?, 0)?;
+    /// #     peers.push((pd.address_handle(&port, &Path::to(port.info()?.lid))?, other.queue_pair()));
+    /// # }
+    /// tx.batch(|batch| {
+    ///     peers.iter().try_for_each(|(handle, queue_pair)| {
+    ///         let to = handle.recipient(*queue_pair, 42);
+    ///         batch.post(Request::send_to(Inline(b"news"), to, 1).unsignaled())
+    ///     })
+    /// })?;
+    /// # for (_, queue_pair) in peers {
+    /// #     assert_eq!(cq.wait(TIMEOUT)?.unwrap().queue_pair, queue_pair);
+    /// # }
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As for [`post`](Self::post).

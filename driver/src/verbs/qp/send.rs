@@ -50,6 +50,16 @@ impl<T: Transport> SendQueue<T> {
     }
 
     /// The sizes of its queue pair.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, port, cq);
+    /// let qp = pd.ud_queue_pair(&port, &cq).send_depth(100).receive_depth(0).build()?;
+    /// let (tx, _rx) = qp.activate()?;
+    /// assert!(tx.capacity().send_depth >= 100);
+    /// assert_eq!(tx.capacity().receive_depth, 0);
+    /// # Ok(()) }
+    /// ```
     pub fn capacity(&self) -> Capacity {
         self.shared.capacity
     }
@@ -72,7 +82,8 @@ impl<T: Transport> SendQueue<T> {
     /// Rings one doorbell for all that `post` posts, or one for every 255 requests.
     ///
     /// ```
-    /// # fn demo(tx: &mut mthca::SendQueue<mthca::Rc>) -> mthca::Result<()> {
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(_pd, tx, _rx, _cq);
     /// use mthca::{Inline, Request};
     ///
     /// tx.batch(|batch| {

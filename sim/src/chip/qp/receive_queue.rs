@@ -57,6 +57,10 @@ impl QueuePair {
         let (ring, record, taken) = match &mut self.receives {
             ReceiveQueue::Ring { ring, record, taken } => (ring, record, taken),
             ReceiveQueue::Rung(works) => return Ok(works.pop_front()),
+            ReceiveQueue::Shared(number) if core.srq_mut(*number)?.failed => {
+                self.doomed = true;
+                return Ok(None);
+            }
             ReceiveQueue::Shared(number) => return core.take_shared_receive(*number),
         };
         let posted = (record.read(&core.memory)?.counter.get() as u16).wrapping_sub(*taken);
