@@ -47,6 +47,8 @@ struct Group {
     /// The last that was granted, and the status of the last refusal.
     record: Option<MemberRecord>,
     refusal: Option<u16>,
+    /// Why it could not be created, while we ask whether it exists.
+    founding_refusal: Option<u16>,
     /// Counts the changes of the record, and of the port's own addresses.
     revision: Arc<AtomicU32>,
 }
@@ -75,6 +77,7 @@ impl Groups {
             state: State::Resting(Duration::ZERO),
             record: None,
             refusal: None,
+            founding_refusal: None,
             revision: Arc::default(),
         });
         group.users += 1;
@@ -131,6 +134,7 @@ impl Group {
                     None => return true,
                     // A group that exists refuses attributes that are not its own.
                     Some(Ok(answer)) if answer.header.status != status::OK && *may_create => {
+                        self.founding_refusal = Some(answer.header.status.get());
                         joining(gid, None, local)
                     }
                     Some(Ok(answer)) => self.take_answer(gid, transmute!(answer), local),
@@ -155,8 +159,14 @@ impl Group {
             record.group_gid == gid.octets()
                 && (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&record.lid.get())
         };
-        match (answer.header.status.get(), record.filter(is_possible)) {
+        let status = match (answer.header.status.get(), self.founding_refusal.take()) {
+            // The group does not exist, so the first refusal has the cause.
+            (sa::status::INSUFFICIENT_COMPONENTS, Some(first)) => first,
+            (status, _) => status,
+        };
+        match (status, record.filter(is_possible)) {
             (status::OK, Some(record)) => {
+                self.refusal = None;
                 if self.record.replace(record) != Some(record) {
                     tracing::info!(%gid, lid = record.lid.get(), "joined a multicast group");
                     self.revision.fetch_add(1, Relaxed);

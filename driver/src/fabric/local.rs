@@ -25,7 +25,7 @@ const OUTBOX_LIMIT: usize = 4096;
 pub struct ManagementInfo {
     /// MADs sent on QP1.
     pub sent: u64,
-    /// Those of them that repeat a question which had gone unanswered.
+    /// Questions, in MADs or by ARP, that were asked again for want of an answer.
     pub repeated: u64,
     /// MADs that found no room to be sent, and were dropped.
     pub discarded: u64,

@@ -82,7 +82,12 @@ impl Member {
             });
             polled.transpose().map_or(Poll::Pending, Poll::Ready)
         })?;
-        result.unwrap_or_else(|| self.with(|node| Err(late(state, node))))
+        result.unwrap_or_else(|| {
+            self.with(|node| {
+                node.tidy_up();
+                Err(late(state, node))
+            })
+        })
     }
 
     pub fn close(&self) {

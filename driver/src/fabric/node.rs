@@ -90,6 +90,12 @@ impl Node {
         }
     }
 
+    /// For one that gives up. Without a link, no news would come to clear its waker and query away.
+    pub fn tidy_up(&mut self) {
+        self.local.wakers.append(&mut self.pollers);
+        self.local.due = self.local.now;
+    }
+
     /// Gives the card as much of the outbox as it has room for. Each completion is a step.
     pub fn flush(&mut self) {
         while let (Some(qp), Some((mad, to))) = (&mut self.qp, self.local.outbox.front()) {
@@ -183,14 +189,17 @@ impl Node {
         if outcome? {
             self.local.due = self.local.now;
         }
+        let mut served = Ok(());
         for arrival in received {
             self.local.counts.received += 1;
             match arrival.filter(|(mad, from)| is_well_formed(&mad.header, from)) {
-                Some((mad, from)) => self.dispatch(&mad, &from, manager.as_deref_mut())?,
+                Some((mad, from)) => {
+                    served = served.and(self.dispatch(&mad, &from, manager.as_deref_mut()));
+                }
                 None => self.local.counts.malformed += 1,
             }
         }
-        Ok(())
+        served
     }
 
     fn dispatch(

@@ -45,6 +45,12 @@ impl<T> Promise<T> {
         drop(state);
         value.map_or(Poll::Pending, Poll::Ready)
     }
+
+    /// For a waiter that gives up. Its waker may own a descriptor, or a whole task.
+    pub fn forget_waker(&self) {
+        let waker = lock(&self.0).waker.take();
+        drop(waker);
+    }
 }
 
 impl<T> Default for Promise<T> {

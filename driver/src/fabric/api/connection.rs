@@ -136,7 +136,7 @@ impl<T: Connected> Connecting<T> {
     /// | [`Error::Unanswered`] | The peer's application has said nothing. |
     /// | [`Error::PeerLost`] | The peer itself has fallen silent. |
     ///
-    /// The queue pair is then dropped, and its receives complete as cancelled.
+    /// The queue pair is then dropped, and its receives complete as flushed or cancelled.
     pub fn wait(mut self) -> Result<(SendQueue<T>, ReceiveQueue<T>, Connection)> {
         let hca = Arc::clone(&self.session.port.context.hca);
         let waited = self.timeout.saturating_add(GRACE);
@@ -161,6 +161,12 @@ impl<T: Connected> Connecting<T> {
             let (tx, rx) = qp.split(agreement.terms.read_depth);
             (tx, rx, Connection { agreement, ending: None, session: self.session.clone() })
         }))
+    }
+}
+
+impl<T> Drop for Connecting<T> {
+    fn drop(&mut self) {
+        self.session.outcomes.opened.forget_waker();
     }
 }
 
@@ -214,7 +220,7 @@ impl Connection {
     /// that must arrive before calling this. It does nothing to a connection that has ended.
     ///
     /// # Errors
-    /// [`Error::PeerLost`] after 8 s without an answer. The connection has ended even so.
+    /// [`Error::PeerLost`] after 8.6 s without an answer. The connection has ended even so.
     pub fn disconnect(&mut self) -> Result<()> {
         let Session { id, port, .. } = &self.session;
         Member::of(port).visit(|node| node.cm.disconnect(*id, &mut node.local));
@@ -228,6 +234,7 @@ impl Connection {
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<bool> {
         let hca = Arc::clone(&self.session.port.context.hca);
         let ended = block_on(hca.platform(), timeout, |waker| self.poll_closed(waker))?;
+        self.session.outcomes.ended.forget_waker();
         ended.transpose().map(|ended| ended.is_some())
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use mthca_abi::wire::header::PKEY_FULL_MEMBER;
 use mthca_abi::wire::sa::MemberRecord;
 
 use crate::error::{Error, Result};
@@ -56,7 +57,7 @@ impl ReceiveQueue<Ud> {
     /// # Errors
     /// [`Error::Administrator`] if the join is refused, [`Error::WrongQkey`], [`Error::LinkDown`] or
     /// [`Error::NoSubnetManager`] after `timeout`, [`Error::Invalid`] if the queue pair is attached
-    /// to the group already, and as for [`attach`](Self::attach).
+    /// to the group already or is in another partition, and as for [`attach`](Self::attach).
     pub fn join(&self, gid: Ipv6Addr, timeout: Duration) -> Result<MulticastGroup> {
         let (domain, port, queue_pair) = self.listing();
         if !self.attach_once(gid)? {
@@ -69,6 +70,10 @@ impl ReceiveQueue<Ud> {
         let (record, seen) = membership.record(timeout)?;
         if record.qkey != qkey {
             return Err(Error::WrongQkey { group: record.qkey.get(), queue_pair: qkey });
+        }
+        let own = port.pkeys()?.get(usize::from(membership.queue_pair.pkey_index)).copied();
+        if own.map(|pkey| pkey | PKEY_FULL_MEMBER) != Some(record.pkey.get() | PKEY_FULL_MEMBER) {
+            return Err(Error::Invalid("joining a group of another partition"));
         }
         let handle = domain.address_handle(port, &path_of(&record))?;
         Ok(MulticastGroup { handle, record, seen, membership, domain: domain.clone() })

@@ -127,8 +127,9 @@ impl Session {
             State::Open if self.last.header.attribute_id == attribute::READY => {
                 self.say_again(local);
             }
-            // Our REJ was, or it crossed this.
-            State::Over if self.has_rejected() => {
+            // Our REJ was, or it crossed this, or the peer has accepted a repeat of a request that
+            // it had rejected.
+            State::Over => {
                 let ids = messages::mirror(reply.ids);
                 let reject = messages::reject(ids, Subject::Reply, reason::TIMEOUT, &[], local);
                 local.send(messages::answer(mad, attribute::REJECT, reject), self.peer.agent);

@@ -12,6 +12,11 @@ use crate::error::Error;
 use crate::fabric::local::LocalPort;
 use crate::hca::{Event, QueuePairEvent};
 
+/// For a request whose sender has given up.
+pub fn withdrawn() -> Error {
+    Error::Rejected { reason: RejectReason::TimedOut, private_data: Vec::new() }
+}
+
 impl Session {
     pub fn disconnect(&mut self, local: &mut LocalPort) {
         if !matches!(self.state, State::Open) {
@@ -86,8 +91,18 @@ impl Session {
         true
     }
 
+    /// The peer's queue pair has gone on to another connection. Returns whether this one was open.
+    pub fn superseded(&mut self, local: &mut LocalPort) -> bool {
+        let was_open = matches!(self.state, State::Open);
+        match self.state {
+            State::Open | State::Closing => self.lost_by_peer(local),
+            _ => self.fail(withdrawn(), local),
+        }
+        was_open
+    }
+
     /// The peer no longer has the connection.
-    pub fn lost_by_peer(&mut self, local: &mut LocalPort) {
+    fn lost_by_peer(&mut self, local: &mut LocalPort) {
         if self.wiring.is_some() {
             self.stop_queue_pair();
             let (number, event) = (self.number, QueuePairEvent::Disconnected);

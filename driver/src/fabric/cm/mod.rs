@@ -196,7 +196,10 @@ impl ConnectionManager {
             }
             State::Open => {
                 self.waiting.remove(&id);
-                self.by_peer_qp.insert(peer_qp, id);
+                // A reply is never stale, as it names our request. So the other connection is.
+                if let Some(old) = self.by_peer_qp.insert(peer_qp, id).filter(|&old| old != id) {
+                    self.update(old, local, Session::superseded);
+                }
             }
             _ => _ = self.waiting.insert(id),
         }

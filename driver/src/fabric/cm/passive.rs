@@ -8,14 +8,14 @@ use mthca_abi::wire::cm::{
     reason,
 };
 use mthca_abi::wire::header::PERMISSIVE_LID;
-use mthca_abi::wire::mad::{Mad, MadHeader};
+use mthca_abi::wire::mad::Mad;
 use mthca_abi::wire::sa::{PathClass, PathRecord, PathRoute, Selected};
 use zerocopy::transmute;
 
-use super::ConnectionManager;
-use super::messages::{self, RejectReason};
+use super::closing::withdrawn;
 use super::session::{Agreement, Own, Peer, Session, State};
-use crate::error::{Error, Result};
+use super::{ConnectionManager, messages};
+use crate::error::Result;
 use crate::fabric::local::LocalPort;
 use crate::fabric::route::Route;
 use crate::verbs::{MadAddress, Remote, Terms};
@@ -65,6 +65,7 @@ impl ConnectionManager {
                 self.sessions.insert(id, session);
                 self.waiting.insert(id);
                 self.by_request.insert(peer.request_key(), id);
+                self.by_peer_qp.insert((peer.node_guid, peer.queue_pair), id);
                 self.services.offer(service_id, id, local);
             }
             // No session, so that a flood leaves nothing behind.
@@ -85,8 +86,9 @@ impl ConnectionManager {
         local: &mut LocalPort,
     ) -> Result<Offer, u16> {
         // One queue pair has one connection, so the peer has lost the one that we still have.
-        if let Some(&old) = self.by_peer_qp.get(&(peer.node_guid, peer.queue_pair)) {
-            self.update(old, local, Session::lost_by_peer);
+        if let Some(&old) = self.by_peer_qp.get(&(peer.node_guid, peer.queue_pair))
+            && self.update(old, local, Session::superseded) == Some(true)
+        {
             return Err(reason::STALE);
         }
         let listening = self.services.listener(request.service_id.get());
@@ -124,10 +126,7 @@ impl ConnectionManager {
         local: &mut LocalPort,
     ) -> Result<()> {
         let accepted = self.update(id, local, |session, local| session.accept(own, data, local));
-        // Its sender has given up, by a REJ or by falling silent.
-        let withdrawn =
-            Error::Rejected { reason: RejectReason::TimedOut, private_data: Vec::new() };
-        accepted.flatten().unwrap_or(Err(withdrawn))
+        accepted.flatten().unwrap_or_else(|| Err(withdrawn()))
     }
 
     /// Does nothing to a request that has been answered.
@@ -226,9 +225,9 @@ impl Session {
         self.adopt(own, local);
         let peer_gid = route.record.destination_gid.into();
         let agreement = Agreement { terms, peer_gid, peer_ip, private_data };
-        let header = MadHeader { attribute_id: attribute::REPLY.into(), ..self.last.header };
+        let reply = messages::answer(&self.last, attribute::REPLY, transmute!(reply));
         let state = State::Replying(agreement.into(), request.sequence.psn());
-        self.ask(header, transmute!(reply), state, local);
+        self.ask(reply.header, reply.data, state, local);
         Some(Ok(()))
     }
 
@@ -238,7 +237,10 @@ impl Session {
             // The first packet may have come before the RTU.
             return matches!(self.state, State::Open);
         };
-        match wiring.start_sending(*psn, &agreement.terms) {
+        // If the first packet has stopped the queue pair, the application learns of that as it
+        // would have after the RTU.
+        let started = wiring.start_sending(*psn, &agreement.terms);
+        match started.or_else(|error| if wiring.has_failed() { Ok(()) } else { Err(error) }) {
             Ok(()) => {
                 self.outcomes.opened.keep(Ok(Agreement::clone(agreement)), local);
                 self.state = State::Open;

@@ -165,7 +165,7 @@ impl ConnectOptions {
     }
 
     /// The longest that connecting by address, or accepting, may take. The default is 20 s. It ends
-    /// sooner if a question goes unanswered for 8 s.
+    /// sooner if a question goes unanswered for 8.6 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

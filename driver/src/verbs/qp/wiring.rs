@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use mthca_abi::card::Number;
-use mthca_abi::card::qp::{Optional, QpContext, Service};
+use mthca_abi::card::qp::{Optional, QpContext, QpState, Service};
 use mthca_abi::wire::header::FIRST_MULTICAST_LID;
-use mthca_firmware_cmds::commands::Transition;
+use mthca_firmware_cmds::commands::{QueryQp, Transition};
 
 use super::options::Terms;
 use super::shared::SharedQp;
@@ -107,6 +107,11 @@ impl Wiring {
             optional = WHEN_SENDING;
         }
         self.hca.modify_qp(self.number, Transition::StartSending, &context, optional)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        let queried = self.hca.firmware.run(&QueryQp { number: self.number });
+        queried.is_ok_and(|queried| queried.context.flags.state() == QpState::Error)
     }
 
     pub fn fail(&self) -> Result<()> {
