@@ -6,6 +6,7 @@ mod support;
 mod bring_up;
 mod cards;
 mod events;
+mod fabric;
 mod libmthca_bytes;
 mod lying_card;
 mod subnet;

@@ -31,14 +31,19 @@ const ACK: u64 = 0;
 /// Opcode, destination QP, PSN, solicited, then whatever else the packet has, in the order above.
 type Packet = Vec<u64>;
 
-fn decode(capture: &std::path::Path) -> Vec<Packet> {
+/// Each packet that passes `filter`, as the text of its `fields` between tabs.
+pub fn read_fields(capture: &std::path::Path, filter: &str, fields: &[String]) -> String {
     let mut tshark = Command::new("tshark");
-    tshark.arg("-r").arg(capture).args(["-Y", "infiniband.bth.destqp > 1", "-T", "fields"]);
-    for field in FIELDS {
-        tshark.args(["-e", &format!("infiniband.{field}")]);
+    tshark.arg("-r").arg(capture).args(["-Y", filter, "-T", "fields"]);
+    for field in fields {
+        tshark.args(["-e", field]);
     }
     let output = tshark.args(["-E", "occurrence=f"]).output().expect("tshark is installed");
     assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn decode(capture: &std::path::Path) -> Vec<Packet> {
     let value = |(text, field): (&str, &str)| match (text, field) {
         ("", _) => None,
         ("False", _) => Some(0),
@@ -50,7 +55,8 @@ fn decode(capture: &std::path::Path) -> Vec<Packet> {
             Some(if field == "aeth.syndrome" && number < 0x20 { ACK } else { number })
         }
     };
-    let lines = String::from_utf8(output.stdout).unwrap();
+    let fields = FIELDS.map(|field| format!("infiniband.{field}"));
+    let lines = read_fields(capture, "infiniband.bth.destqp > 1", &fields);
     lines.lines().map(|line| line.split('\t').zip(FIELDS).filter_map(value).collect()).collect()
 }
 

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test program uses a different part")]
 
+pub mod dialing;
 pub mod played;
 
 use std::time::Duration;
@@ -191,7 +192,7 @@ pub fn expect_event(events: &mut EventStream, wanted: Event) {
     );
 }
 
-pub fn pass_a_message(from: &mut End, to: &mut End) {
+pub fn pass_a_message<T: Connected>(from: &mut End<T>, to: &mut End<T>) {
     to.post_receive(8, 100);
     from.tx.send_inline(b"hello", 101).unwrap();
     assert_eq!(bytes(&to.succeeds(100)), b"hello");

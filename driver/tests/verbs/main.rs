@@ -5,8 +5,10 @@
 mod support;
 
 mod atomics;
+mod connections;
 mod datagrams;
 mod failures;
+mod groups_and_services;
 mod lifetimes;
 mod limits;
 mod messages;
