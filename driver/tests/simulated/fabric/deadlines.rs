@@ -194,7 +194,7 @@ fn a_failing_card_wakes_every_waiter() {
                 scope.spawn(|| b.path_record(GROUP, for_ever).unwrap_err()),
                 scope.spawn(move || end.rx.join(GROUP, for_ever).unwrap_err()),
             ];
-            while counts(&cards.b).queries < 3 {
+            for _ in (0..1000).take_while(|_| counts(&cards.b).queries < 3) {
                 fabric.advance(A_MOMENT / 10);
             }
             card(fabric, 1).raise_fatal_error();

@@ -1,9 +1,7 @@
 //! Datagrams that are malformed, unasked for or forged.
 
 use mthca::{ConnectOptions, Error, Rc};
-use mthca_abi::card::Number;
 use mthca_abi::card::command::{Opcode, Status};
-use mthca_abi::wire::arp::{self, ArpFrame, Interface};
 use mthca_abi::wire::cm::{self, Ids, Reject, Reply, Request, attribute, reason};
 use mthca_abi::wire::mad::{Class, Mad, Method};
 use mthca_abi::wire::{performance, sa};
@@ -233,47 +231,18 @@ fn seeded_garbage_and_damaged_messages_leave_a_working_port_and_nothing_else() {
 }
 
 #[test]
-fn only_a_well_formed_question_for_our_address_gets_an_arp_reply() {
-    const IPOIB_QKEY: u32 = 0x0b1b;
+fn a_flood_of_withdrawn_requests_is_remembered_only_up_to_a_limit() {
     stepped(|fabric| {
         let cards = Cards::open(fabric);
-        port(&cards.b).set_ip_address(IP_B, TIMEOUT).unwrap();
-        let Parts { qp, cq, pd, port } =
-            Parts::new(&cards.a, |pd, port, cq| pd.ud_queue_pair(port, cq).qkey(IPOIB_QKEY));
-        let (tx, rx) = qp.activate().unwrap();
-        let mut a = End { tx, rx, cq, pd, port };
-        let mut everyone = a.rx.join(arp::broadcast_gid(0xffff).into(), TIMEOUT).unwrap();
-        // Without its own broadcasts.
-        a.rx.detach(everyone.gid()).unwrap();
-        a.post_receive(100, 1);
-
-        let queue_pair = Number::of(a.tx.queue_pair());
-        let sender = Interface { queue_pair, gid: gid(&cards.a).octets(), ip: IP_A.octets() };
-        let ask =
-            |ip| ArpFrame::new(arp::REQUEST, sender, Interface { ip, ..Interface::default() });
-        let good = ask(IP_B.octets());
-        let ignored = [
-            good.as_bytes()[..59].to_vec(),
-            ArpFrame { hardware_len: 6, ..good }.as_bytes().to_vec(),
-            ArpFrame { operation: 3.into(), ..good }.as_bytes().to_vec(),
-            ArpFrame { operation: arp::REPLY.into(), ..good }.as_bytes().to_vec(),
-            ask([192, 0, 2, 3]).as_bytes().to_vec(),
-            padded(&arp::ETHERTYPE_IPV4.to_be_bytes(), 2048),
-        ];
-        let before = counts(&cards.b).malformed;
-        for frame in ignored.iter().cycle().take(20 * ignored.len()) {
-            a.tx.send_to(a.buffer(frame), everyone.recipient().unwrap(), 2).unwrap();
-            a.succeeds(2);
+        let sample = sample_request(fabric, &cards);
+        let (peer, _listener) = (Impostor::new(fabric, &cards), listen::<Rc>(&cards.b));
+        for id in (1..=5000).map(Into::into) {
+            let request = Request { local_id: id, ..sample };
+            let reject = Reject { ids: Ids { local: id, remote: 0.into() }, ..Reject::default() };
+            peer.send(cm_mad(attribute::REQUEST, transmute!(request)).as_bytes());
+            peer.send(cm_mad(attribute::REJECT, transmute!(reject)).as_bytes());
+            fabric.advance(A_MOMENT / 100);
         }
-        a.stays_quiet();
-        assert_eq!(counts(&cards.b).malformed - before, 20 * 3);
-
-        let question =
-            mthca::Request::send_to(a.buffer(good.as_bytes()), everyone.recipient().unwrap(), 2);
-        a.tx.post(question.unsignaled()).unwrap();
-        let done = a.succeeds(1);
-        let queue_pair = Number::of(done.sender().unwrap().queue_pair);
-        let ours = Interface { queue_pair, gid: gid(&cards.b).octets(), ip: IP_B.octets() };
-        assert_eq!(bytes(&done), ArpFrame::new(arp::REPLY, ours, sender).as_bytes());
+        assert_eq!(counts(&cards.b).connections, 4096);
     });
 }

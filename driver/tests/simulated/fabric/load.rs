@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mthca::sim::{Fabric, Fate, Usage};
-use mthca::{ConnectOptions, Connected, Service};
+use mthca::{ConnectOptions, Connected, Error, Service};
 
 use super::wire::Tap;
 use super::*;
@@ -51,8 +51,11 @@ fn wave<T: Connected>(
     assert!(listener.poll().unwrap().is_none());
 }
 
-fn room_for<T>(make: impl Fn() -> mthca::Result<T>) -> usize {
+/// How many can be made before the table called `what` is full.
+fn room_for<T>(what: &str, make: impl Fn() -> mthca::Result<T>) -> usize {
     let made: Vec<T> = std::iter::from_fn(|| make().ok()).collect();
+    let error = make().map(drop).unwrap_err();
+    assert!(matches!(error, Error::Exhausted { what: full, .. } if full.contains(what)), "{error}");
     made.len()
 }
 
@@ -61,9 +64,9 @@ fn resources(fabric: &Fabric, cards: &Cards) -> [([usize; 3], Usage); 2] {
     [(0, &cards.a), (1, &cards.b)].map(|(index, device)| {
         let Parts { cq, pd, port, .. } = rc(device);
         let free = [
-            room_for(|| pd.rc_queue_pair(&port, &cq).overcommit().build()),
-            room_for(|| device.completion_queue(1)),
-            room_for(|| pd.buffer(1)),
+            room_for("queue pairs", || pd.rc_queue_pair(&port, &cq).overcommit().build()),
+            room_for("completion queues", || device.completion_queue(1)),
+            room_for("keys", || pd.buffer(1)),
         ];
         drop((cq, pd));
         (free, card(fabric, index).usage())
@@ -73,15 +76,14 @@ fn resources(fabric: &Fabric, cards: &Cards) -> [([usize; 3], Usage); 2] {
 #[test]
 fn a_thousand_connections_with_a_tenth_of_the_mads_lost_leave_every_count_where_it_began() {
     stepped(|fabric| {
-        // Small tables, whose free entries are quickly counted.
-        let options = with_manager().queue_pairs(100).completion_queues(100).memory_regions(400);
+        // Small tables are quickly counted. There are keys enough for the other two to run out first.
+        let options = with_manager().queue_pairs(100).completion_queues(100).memory_regions(4000);
         let [a, b] = [0, 1].map(|index| options.open_simulated(&card(fabric, index)).unwrap());
         let cards = Cards { a, b };
         cards.set_ip_addresses();
         // Context memory and arenas stay at their peak, which this reaches.
         wave(fabric, [&cards.a, &cards.b], rc, Service::Port(1));
         let before = resources(fabric, &cards);
-        println!("{before:?}");
 
         let mut random = fastrand::Rng::with_seed(10);
         let tap = Tap::new(fabric, move |_| match random.u8(..20) {

@@ -6,6 +6,7 @@ mod handshake;
 mod hostile;
 mod load;
 mod multicast;
+mod paths;
 mod stale;
 mod tshark;
 mod wire;

@@ -2,6 +2,7 @@
 
 use mthca::sim::{Fabric, Fate, Model};
 use mthca::{Error, OpenOptions};
+use mthca_abi::wire::header::Lrh;
 use mthca_abi::wire::mad::{Mad, Method};
 use mthca_abi::wire::sa::{self, MemberRecord, SaMad};
 use zerocopy::{FromBytes, IntoBytes, transmute};
@@ -160,5 +161,29 @@ fn on_a_cable_a_group_outlasts_a_cut_and_the_managers_card() {
         is_a_member(&a);
         drop(a);
         is_a_member(&open(0).unwrap());
+    });
+}
+
+#[test]
+fn datagrams_follow_a_group_to_its_new_lid() {
+    stepped(|fabric| {
+        let cards = Cards::open(fabric);
+        let (mut end, tap) = (datagram_end(&cards.b), Tap::watching(fabric));
+        let mut group = end.rx.join(GROUP, TIMEOUT).unwrap();
+        let mut granted: SaMad = transmute!(tap.take().pop().unwrap());
+        MemberRecord::mut_from_prefix(&mut granted.data).unwrap().0.lid.set(0xcabc);
+
+        let administrator = Impostor::new(fabric, &cards);
+        fabric.advance(seconds(60) + A_MOMENT);
+        granted.header.transaction = administrator.hear().unwrap().header.transaction;
+        assert_eq!(administrator.ask(&granted), None);
+
+        let (sender, lids) = std::sync::mpsc::channel();
+        fabric.intercept_packets(move |packet| {
+            let _ = sender.send(Lrh::read_from_prefix(packet).unwrap().0.route.destination_lid());
+            Fate::Deliver
+        });
+        reach_group(&mut end, &mut group, &mut []);
+        assert!(lids.try_iter().any(|lid| lid == 0xcabc));
     });
 }
