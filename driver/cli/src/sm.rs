@@ -53,7 +53,7 @@ fn watch(
     let start = Instant::now();
     while !stop.load(Ordering::Relaxed) {
         for manager in &mut managers {
-            let Some(status) = manager.take_change() else { continue };
+            let Some(status) = manager.take_change(args.json) else { continue };
             let (card, port) = (manager.card, manager.port.number());
             let seconds = start.elapsed().as_secs_f64();
             if args.json {
@@ -82,9 +82,13 @@ fn watch(
 }
 
 impl Watched {
-    fn take_change(&mut self) -> Option<ManagerStatus> {
+    /// Text has the counts only of a master.
+    fn take_change(&mut self, json: bool) -> Option<ManagerStatus> {
         let status = self.port.subnet_manager()?;
-        (self.shown.replace(status) != Some(status)).then_some(status)
+        let is_same = |shown: ManagerStatus| {
+            if json { shown == status } else { describe(&shown) == describe(&status) }
+        };
+        (!self.shown.replace(status).is_some_and(is_same)).then_some(status)
     }
 }
 
