@@ -3,7 +3,7 @@
 
 mkdir -p logs
 checks=0
-dmesg --level=emerg,alert,crit,err,warn | grep '0000:0[12]:00' >logs/warnings || true
+dmesg --level=emerg,alert,crit,err,warn | grep '0000:0[1-9]:00' >logs/warnings || true
 dmesg --read-clear >logs/boot
 
 # Usage: check NAME COMMAND...
