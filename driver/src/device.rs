@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task;
+use std::time::Duration;
 
 use crate::error::Result;
-use crate::fabric::{Agents, NodeDescription, Settings};
+use crate::fabric::{Agents, NodeDescription, Settings, block_on};
 use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, Subscription, TableSizes};
 use crate::platform::sync::lock;
 use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
@@ -231,6 +234,27 @@ impl Device {
         let early = lock(&self.early_events).take();
         let subscription = early.map_or_else(|| self.context.hca.subscribers.subscribe(), Ok)?;
         Ok(EventStream::new(&self.context, subscription))
+    }
+
+    /// Runs a future on this thread until it finishes, or drops it and returns `None` after
+    /// `timeout`. It is for programs without an async runtime, and for a stepped simulator, whose
+    /// time passes only while the driver waits.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(device);
+    /// let mut events = device.events()?;
+    /// let event = device.block_on(std::time::Duration::from_millis(10), events.next_event())?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::System`](crate::Error::System) if the process can have no more descriptors.
+    pub fn block_on<F: Future>(&self, timeout: Duration, future: F) -> Result<Option<F::Output>> {
+        let mut future = pin!(future);
+        block_on(self.context.hca.platform(), timeout, |waker| {
+            future.as_mut().poll(&mut task::Context::from_waker(waker))
+        })
     }
 
     /// A new protection domain.

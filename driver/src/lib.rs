@@ -1,7 +1,10 @@
 //! A userspace driver, with safe verbs, for Mellanox InfiniHost InfiniBand cards.
 //!
-//! Open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from those a
-//! [`QueuePair`]. Connecting it yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its
+//! Most applications want the [`transfer`] layer: channels that connect by address, and carry reads,
+//! writes and messages of any size. It is built on the verbs, which are the rest of this crate.
+//!
+//! For those, open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from those a
+//! [`QueuePair`]. Connecting it, [by address](QueuePair::connect_to) or by hand, yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its
 //! [`Buffer`] by value, and the [`Completion`] gives it back. Peers reach a [`MemoryRegion`] by
 //! RDMA. Datagrams go by an [`AddressHandle`], and [`Device::events`] tells of all that happens
 //! apart from a request.
@@ -46,6 +49,7 @@ mod hca;
 mod platform;
 mod ring;
 mod service;
+pub mod transfer;
 mod verbs;
 
 pub use mthca_firmware_cmds::{CommandError, Failure as CommandFailure};
@@ -64,13 +68,17 @@ pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
 pub use self::platform::Interrupt;
 pub use self::verbs::{
     AddressHandle, Buffer, BufferList, BufferPool, Capacity, Completion, CompletionKind,
-    CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream, GlobalHeader,
-    GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu, Notifier, Operation,
-    Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain, QueuePair,
+    CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream, Exposure,
+    GlobalHeader, GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu, Notifier,
+    Operation, Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain, QueuePair,
     QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment, RawSegments, Rc, ReceiveBatch,
     ReceiveQueue, Receiver, Recipient, RemoteAddress, Request, SendBatch, SendQueue, Sender,
     SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
 
 // A buffer is one pointer, and the halves of a queue pair can go to different threads.
 static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);
@@ -83,5 +91,8 @@ static_assertions::assert_impl_all!(Connecting<Rc>: Send);
 static_assertions::assert_impl_all!(Listener<Rc>: Send, Sync);
 static_assertions::assert_impl_all!(Connection: Send, Sync);
 static_assertions::assert_impl_all!(MulticastGroup: Send);
+static_assertions::assert_impl_all!(transfer::Channel: Send);
+static_assertions::assert_impl_all!(transfer::ChannelListener: Send);
+static_assertions::assert_impl_all!(transfer::RegistrationCache: Send);
 static_assertions::assert_impl_all!(Device: Send, Sync);
 static_assertions::assert_impl_all!(Refused<Buffer>: Send, Sync, std::error::Error);

@@ -77,10 +77,11 @@ impl ServiceGuard {
         let service = Arc::new(Mutex::new(Some(service)));
         let mut guard = Self { thread: None, stop: Arc::default(), service, hca: hca.clone() };
 
-        let service = Arc::clone(&guard.service);
+        let (service, tasks) = (Arc::clone(&guard.service), Arc::clone(&hca.tasks));
         let step = move || {
             IS_STEPPING.set(true);
-            let timeout = lock(&service).as_mut().map_or(Duration::ZERO, Service::step);
+            let timeout =
+                tasks.wake_after(|| lock(&service).as_mut().map_or(Duration::ZERO, Service::step));
             IS_STEPPING.set(false);
             timeout
         };

@@ -1,6 +1,7 @@
 //! What travels on an InfiniBand link.
 
 pub mod arp;
+pub mod channel;
 pub mod cm;
 pub mod header;
 pub mod mad;

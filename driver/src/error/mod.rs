@@ -2,6 +2,7 @@
 
 mod data_path;
 mod poll;
+mod transfer;
 
 use std::io;
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use mthca_firmware_cmds::CommandError;
 
 pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
 pub use self::poll::PollError;
+pub use self::transfer::{DescriptorError, TransferError};
 use crate::fabric::{Address, RejectReason, Service};
 use crate::verbs::QueuePairState;
 
@@ -118,6 +120,10 @@ pub enum Error {
     Work(#[from] WorkError),
     #[error(transparent)]
     PoolEmpty(#[from] PoolEmpty),
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
+    #[error(transparent)]
+    Descriptor(#[from] DescriptorError),
 }
 
 /// Why the driver gave a card up. It has then cut the card off from memory.

@@ -35,6 +35,7 @@ pub use self::manager::{ManagerState, ManagerStatus};
 use self::member::Member;
 pub use self::member::Members;
 use self::node::Node;
+pub use self::promise::block_on;
 use crate::error::{Error, Result};
 use crate::hca::Hca;
 use crate::verbs::{Context, Port, ProtectionDomain, SubnetQp};

@@ -18,6 +18,7 @@ use mthca_firmware_cmds::commands::{DisableCq, EnableCq, ResizeCq};
 
 use super::doorbell_records::RecordLease;
 use super::queue_memory::QueueMemory;
+use super::tasks::Waiter;
 use super::{Event, Hca, Id, KeyAccess};
 use crate::error::Result;
 use crate::platform::Signal;
@@ -38,6 +39,7 @@ pub struct HardwareCq {
 /// What the service loop knows of a completion queue. It keeps nothing on the card alive.
 pub struct CqWatch {
     pub alerts: Arc<Alerts>,
+    pub waiter: Waiter,
     /// The card ignores an arm request unless it has this, which each event advances.
     sequence: AtomicU8,
     /// Made at the first sleep, so that a queue which is only polled takes no descriptor.
@@ -149,6 +151,7 @@ impl HardwareCq {
 
 impl Drop for HardwareCq {
     fn drop(&mut self) {
+        self.watch.waiter.forget();
         self.hca.firmware.reclaim(&DisableCq { number: self.number() });
         // Its last event must not reach the next queue to have this number.
         self.hca.flush_events();
@@ -167,6 +170,7 @@ impl CqWatch {
     }
 
     pub fn wake(&self) {
+        self.waiter.wake();
         if let Some(signal) = &*lock(&self.wake) {
             signal.raise();
         }
@@ -185,8 +189,8 @@ impl CqWatch {
 
 impl Watches {
     fn add(&self, number: u32) -> Arc<CqWatch> {
-        let (alerts, wake) = Default::default();
-        let watch = Arc::new(CqWatch { alerts, sequence: AtomicU8::new(1), wake });
+        let (alerts, waiter, wake) = Default::default();
+        let watch = Arc::new(CqWatch { alerts, waiter, sequence: AtomicU8::new(1), wake });
         lock(&self.0).insert(number, Arc::clone(&watch));
         watch
     }

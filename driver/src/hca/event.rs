@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
+use super::tasks::Waiter;
 use crate::error::{Fault, Result};
 use crate::platform::Signal;
 use crate::platform::sync::lock;
@@ -71,6 +72,7 @@ pub struct Subscription {
     events: Mutex<VecDeque<Event>>,
     /// Raised for as long as there are any.
     pub signal: Signal,
+    pub waiter: Waiter,
 }
 
 #[derive(Default)]
@@ -84,8 +86,8 @@ struct Streams {
 
 impl Subscribers {
     pub fn subscribe(&self) -> Result<Arc<Subscription>> {
-        let subscription =
-            Arc::new(Subscription { events: Mutex::default(), signal: Signal::new()? });
+        let (events, waiter) = Default::default();
+        let subscription = Arc::new(Subscription { events, signal: Signal::new()?, waiter });
         let mut streams = lock(&self.0);
         streams.fatal.inspect(|&fatal| subscription.push(fatal));
         streams.open.retain(|stream| stream.strong_count() > 0);
@@ -115,6 +117,7 @@ impl Subscription {
             _ => events.push_back(Event::Lost { count: 1 }),
         }
         self.signal.raise();
+        self.waiter.wake();
     }
 
     pub fn pop(&self) -> Option<Event> {

@@ -27,7 +27,7 @@ pub struct Firmware {
     pub(super) card_memory: Range<u64>,
     pub dma: Dma,
     /// Raised by the card's interrupt, and whenever the service loop has something else to do.
-    pub interrupt: Signal,
+    pub interrupt: Arc<Signal>,
     channel: Mutex<Channel<CommandBus>>,
     failure: OnceLock<Stopped>,
     error_buffer: ErrorBuffer,
@@ -55,7 +55,7 @@ impl Firmware {
             card_memory: 0..0,
             channel: Mutex::new(CommandBus::channel(&platform, &dma)?),
             dma,
-            interrupt: Signal::new()?,
+            interrupt: Arc::new(Signal::new()?),
             failure: OnceLock::new(),
             error_buffer: ErrorBuffer::default(),
             model,

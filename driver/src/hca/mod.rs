@@ -20,6 +20,7 @@ mod qp;
 mod queue_memory;
 mod reset;
 mod srq;
+mod tasks;
 mod window;
 
 use std::collections::HashSet;
@@ -44,6 +45,7 @@ use self::profile::{Profile, Table};
 pub use self::qp::{HardwareQp, QpNumber};
 pub use self::queue_memory::QueueShape;
 pub use self::srq::HardwareSrq;
+use self::tasks::Tasks;
 pub use self::window::HardwareWindow;
 use crate::error::Result;
 use crate::platform::{Doorbells, Platform};
@@ -57,6 +59,7 @@ pub struct Hca {
     pub limits: Limits,
     pub doorbells: Doorbells,
     pub subscribers: event::Subscribers,
+    pub tasks: Arc<Tasks>,
     intx_pin: u8,
     profile: Profile,
     pds: Arc<IdTable>,
@@ -115,6 +118,7 @@ impl Hca {
             limits,
             doorbells: platform.doorbells(profile.uar)?,
             subscribers: event::Subscribers::default(),
+            tasks: Tasks::new(&firmware.interrupt),
             intx_pin: adapter.intx_pin,
             own_pd: pds.allocate()?,
             pds,

@@ -1,6 +1,7 @@
 //! Allocation of DMA memory. Small pieces share arenas, as the kernel limits the number of mappings.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
 use mthca_abi::card::PAGE_SIZE;
@@ -62,6 +63,16 @@ impl Dma {
     /// Lets the card reach the application's own memory.
     pub fn pin(&self, memory: Vec<u8>) -> Result<DmaMemory, Refused<Vec<u8>, Error>> {
         DmaMemory::map_vec(&self.iommu, memory)
+    }
+
+    /// Likewise for whole pages that the application keeps.
+    ///
+    /// # Safety
+    /// They must be mapped now, and later wherever the card or the result is made to touch them.
+    #[allow(unsafe_code)]
+    pub unsafe fn pin_kept(&self, pages: NonNull<[u8]>) -> Result<DmaMemory> {
+        // SAFETY: the caller's promise.
+        unsafe { DmaMemory::map_kept(&self.iommu, pages) }
     }
 
     /// Cuts the card off from all memory, for good, and says whether that worked.

@@ -49,7 +49,8 @@ impl Iommu {
     /// two, so that the card can use its large pages.
     ///
     /// # Safety
-    /// The memory must stay allocated until [`unmap`](Self::unmap) has succeeded.
+    /// The memory must stay allocated until [`unmap`](Self::unmap) has succeeded, or at least for as
+    /// long as the card can be made to touch it.
     pub unsafe fn map(&self, memory: NonNull<u8>, len: usize) -> Result<u64> {
         let mut state = lock(&self.state);
         if state.revoked {

@@ -41,6 +41,8 @@ struct Mapping {
 enum Storage {
     Pages(#[expect(dead_code, reason = "held for its drop")] MmapRaw),
     Vec(Vec<u8>),
+    /// The application frees it.
+    Kept,
 }
 
 // SAFETY: the bytes are owned. Safe methods touch them only as atomics.
@@ -94,6 +96,26 @@ impl DmaMemory {
             }
             Err(error) => Err(Refused { error, returned: vec }),
         }
+    }
+
+    /// Pins whole pages that the application keeps.
+    ///
+    /// # Safety
+    /// They must be mapped now. Later, neither the card nor this value's methods may be made to
+    /// touch any that no longer are.
+    pub(super) unsafe fn map_kept(iommu: &Arc<Iommu>, pages: NonNull<[u8]>) -> Result<Self> {
+        let (start, len) = (pages.cast(), pages.len());
+        // SAFETY: the caller keeps the card off pages that have gone.
+        let iova = unsafe { iommu.map(start, len) }?;
+        Ok(Self { start, len, iova, owner: Owner::mapping(iommu, iova, Storage::Kept) })
+    }
+
+    /// Memory that something else keeps pinned at `iova`.
+    ///
+    /// # Safety
+    /// It must be initialised, outlive the result, and be used by nothing else meanwhile.
+    pub unsafe fn borrowed(memory: NonNull<[u8]>, iova: u64) -> Self {
+        Self { start: memory.cast(), len: memory.len(), iova, owner: Owner::Lease(Box::new(())) }
     }
 
     /// A zeroed part of this memory.

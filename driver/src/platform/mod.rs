@@ -59,7 +59,8 @@ pub trait Platform: Send + Sync {
     /// Pins whole pages and lets the card reach them at `iova`.
     ///
     /// # Safety
-    /// The memory must stay allocated until [`unmap_dma`](Self::unmap_dma) has succeeded.
+    /// The memory must stay allocated until [`unmap_dma`](Self::unmap_dma) has succeeded, or at
+    /// least for as long as the card can be made to touch it.
     #[allow(unsafe_code)]
     unsafe fn map_dma(&self, iova: u64, memory: NonNull<u8>, len: usize) -> io::Result<()>;
     fn unmap_dma(&self, iova: u64, len: usize) -> io::Result<()>;

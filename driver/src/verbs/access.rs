@@ -3,6 +3,14 @@
 /// A kind of remote access.
 pub trait Access: sealed::Rights {}
 
+/// Any but [`Windows`].
+pub trait Direct: Access {}
+
+impl Direct for Read {}
+impl Direct for Write {}
+impl Direct for ReadWrite {}
+impl Direct for Atomic {}
+
 /// Peers may read the memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Read;

@@ -3,7 +3,8 @@
 //! Lending a slice of memory that is mapped for DMA is sound because a buffer's key allows no
 //! remote access, so the card touches it only for a WQE that names it. Such a WQE exists only
 //! while the buffer sits in a ring's slot, from which it returns once the card has reported the
-//! request, its queue pair is reset, or the IOMMU has cut the card off.
+//! request, its queue pair is reset, or the IOMMU has cut the card off. A transfer
+//! holds a buffer in the same way, and an exposure for as long as its own key lasts.
 
 #![allow(unsafe_code)]
 
@@ -18,6 +19,7 @@ use mthca_abi::wire::header::Grh;
 use super::domain::{ProtectionDomain, Registration};
 use crate::error::{Error, PoolEmpty, Refused, Result, within};
 use crate::hca::KeyAccess;
+use crate::platform::DmaMemory;
 use crate::ring::pool::{Lent, Pool};
 
 /// A segment's length has 31 bits.
@@ -105,7 +107,7 @@ impl ProtectionDomain {
     }
 }
 
-fn check_len(len: usize) -> Result<usize> {
+pub(super) fn check_len(len: usize) -> Result<usize> {
     within("a buffer length", len, MAX_LEN as usize)
 }
 
@@ -114,14 +116,20 @@ impl Descriptor {
     /// The range must be inside the memory and no longer than [`MAX_LEN`], and no other descriptor
     /// may cover any of it.
     unsafe fn new(registration: Arc<Registration>, offset: usize, len: usize) -> Self {
+        // SAFETY: the caller keeps the offset inside the memory.
+        let start = unsafe { registration.memory.as_ptr().add(offset) };
+        Self::at(registration, offset, NonNull::slice_from_raw_parts(start, len))
+    }
+
+    fn at(registration: Arc<Registration>, offset: usize, memory: NonNull<[u8]>) -> Self {
+        let len = memory.len();
         let address = registration.memory.iova() + offset as u64;
         Self {
             segment: DataSegment::new(address, len as u32, registration.key()),
             domain: registration.domain.identity(),
             len: len as u32,
             next: None,
-            // SAFETY: the caller keeps the offset inside the memory.
-            start: unsafe { registration.memory.as_ptr().add(offset) },
+            start: memory.cast(),
             registration: Some(registration),
             grh: Grh::default(),
         }
@@ -133,6 +141,24 @@ impl Buffer {
         let len = registration.memory.len();
         // SAFETY: it is the memory's only descriptor, and each caller has checked the length.
         Self(Lent::alone(unsafe { Descriptor::new(Arc::new(registration), 0, len) }))
+    }
+
+    /// # Safety
+    /// `memory` must be inside the registration, no longer than [`MAX_LEN`], and the buffer's to use
+    /// for as long as it lives.
+    pub(super) unsafe fn over(registration: Arc<Registration>, memory: NonNull<[u8]>) -> Self {
+        let offset = memory.addr().get() - registration.memory.as_ptr().addr().get();
+        Self(Lent::alone(Descriptor::at(registration, offset, memory)))
+    }
+
+    /// Its bytes, up to its length, to register again.
+    ///
+    /// # Safety
+    /// The buffer must outlive the result, and not be used meanwhile.
+    pub(super) unsafe fn as_dma_memory(&self) -> DmaMemory {
+        let memory = NonNull::slice_from_raw_parts(self.0.start, self.0.len as usize);
+        // SAFETY: the bytes are initialised and pinned, and the caller lends them.
+        unsafe { DmaMemory::borrowed(memory, self.address()) }
     }
 
     /// The most that its length can be.
@@ -184,6 +210,11 @@ impl Buffer {
         self.0.segment.address.get()
     }
 
+    /// Its length, without making a slice of bytes that the card may be writing.
+    pub(crate) fn data_len(&self) -> usize {
+        self.0.len as usize
+    }
+
     #[inline(always)]
     pub(super) fn domain(&self) -> usize {
         self.0.domain
@@ -231,6 +262,13 @@ impl Deref for Buffer {
         // SAFETY: the bytes are initialised and ours alone, and the card is not using them, for the
         // reason at the top of this file.
         unsafe { NonNull::slice_from_raw_parts(self.0.start, self.0.len as usize).as_ref() }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -1,8 +1,10 @@
 //! Completion queues.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use mthca_abi::card::doorbell::ArmCommand;
@@ -158,6 +160,26 @@ impl CompletionQueue {
     /// As for [`wait`](Self::wait).
     pub fn wait_solicited(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         self.sleep(Wake::Solicited, timeout)
+    }
+
+    /// Finishes with the next completion. Dropping the future loses none.
+    ///
+    /// # Errors
+    /// As for [`poll`](Self::poll).
+    pub async fn next_completion(&mut self) -> Result<Completion, PollError> {
+        poll_fn(|context| self.poll_or_register(context.waker())).await
+    }
+
+    pub(crate) fn poll_or_register(
+        &mut self,
+        waker: &Waker,
+    ) -> Poll<Result<Completion, PollError>> {
+        if let Some(completion) = self.poll()? {
+            return Poll::Ready(Ok(completion));
+        }
+        self.shared.hardware.watch.waiter.register(waker, &self.shared.context.hca.tasks);
+        self.arm(Wake::Any);
+        self.poll().transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// A descriptor for an event loop to watch, together with [`poll_or_arm`](Self::poll_or_arm).

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Context;
+use super::{Buffer, Context};
 use crate::error::{Error, Refused, Result};
 use crate::hca::{Hca, Id, KeyAccess, MemoryKey};
 use crate::platform::DmaMemory;
@@ -41,6 +41,10 @@ impl ProtectionDomain {
         Arc::as_ptr(&self.0).addr()
     }
 
+    pub(crate) fn owns(&self, buffer: &Buffer) -> bool {
+        buffer.domain() == self.identity()
+    }
+
     pub(super) fn hca(&self) -> &Arc<Hca> {
         &self.0.context.hca
     }
@@ -70,7 +74,7 @@ impl Registration {
             .map_err(|Refused { error, returned }| Refused { error, returned: returned.into_vec() })
     }
 
-    fn new(
+    pub fn new(
         domain: &ProtectionDomain,
         memory: DmaMemory,
         access: KeyAccess,

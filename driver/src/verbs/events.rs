@@ -1,8 +1,10 @@
 //! The stream of a device's asynchronous events.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use super::Context;
@@ -38,6 +40,22 @@ impl EventStream {
                 (event, _) => return event,
             }
         }
+    }
+
+    /// Finishes with the next event. Dropping the future loses none.
+    pub async fn next_event(&mut self) -> Event {
+        poll_fn(|context| {
+            self.subscription.waiter.register(context.waker(), &self.context.hca.tasks);
+            self.subscription.pop().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+/// Or the service loop could be the one to drop the waker, under a lock.
+impl Drop for EventStream {
+    fn drop(&mut self) {
+        self.subscription.waiter.forget();
     }
 }
 

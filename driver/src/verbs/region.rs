@@ -70,7 +70,7 @@ impl ProtectionDomain {
     }
 }
 
-fn rights<A: Access>() -> KeyAccess {
+pub(super) fn rights<A: Access>() -> KeyAccess {
     KeyAccess {
         local_write: A::WRITE || A::BINDABLE,
         remote_read: A::READ,
@@ -81,7 +81,7 @@ fn rights<A: Access>() -> KeyAccess {
 }
 
 impl<A> MemoryRegion<A> {
-    fn new(registration: Registration) -> Self {
+    pub(super) fn new(registration: Registration) -> Self {
         Self { registration: Arc::new(registration), access: PhantomData }
     }
 

@@ -5,6 +5,8 @@ mod support;
 
 mod bring_up;
 mod cards;
+mod channel_faults;
+mod channel_model;
 mod events;
 mod fabric;
 mod libmthca_bytes;

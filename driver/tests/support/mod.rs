@@ -2,8 +2,10 @@
 
 #![allow(dead_code, reason = "each test program uses a different part")]
 
+pub mod channels;
 pub mod dialing;
 pub mod played;
+pub mod system_calls;
 
 use std::time::Duration;
 

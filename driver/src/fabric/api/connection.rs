@@ -211,9 +211,10 @@ impl Connection {
         self.agreement.terms.responder_depth.into()
     }
 
-    /// Whether it has not ended yet.
+    /// Whether it has not ended yet. If a disconnect has flushed a request, it has.
     pub fn is_open(&self) -> bool {
-        !self.session.outcomes.ended.is_kept()
+        // The service loop flushes the queue pair and ends the session under this lock.
+        Member::of(&self.session.port).visit(|_| !self.session.outcomes.ended.is_kept())
     }
 
     /// Flushes the queue pair's requests, tells the peer, and waits for its answer. Poll the sends

@@ -1,0 +1,110 @@
+//! What a peer is told of exposed memory.
+
+use mthca_abi::wire::channel::{self as wire, ACCESS_READ, ACCESS_WRITE, DESCRIPTOR_VERSION};
+use zerocopy::{FromBytes, transmute};
+
+use crate::error::{DescriptorError, TransferError};
+use crate::verbs::access::Direct;
+use crate::verbs::{MemoryRegion, RemoteAddress};
+
+/// All that a peer needs to read or write an [`Exposure`](crate::Exposure) or a [`MemoryRegion`].
+///
+/// Its byte form is big-endian, and will stay readable:
+///
+/// | Offset | Bytes | Field |
+/// |---|---|---|
+/// | 0 | 1 | Version: 1 |
+/// | 1 | 1 | Access: 1 to read, 2 to write, 3 for both |
+/// | 2 | 2 | Zero |
+/// | 4 | 4 | Key |
+/// | 8 | 8 | Address as the card knows it, which is not a virtual one |
+/// | 16 | 8 | Length |
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Descriptor {
+    start: RemoteAddress,
+    len: u64,
+    access: u8,
+}
+
+impl<A: Direct> MemoryRegion<A> {
+    /// What to send to a peer's [`Channel`](super::Channel).
+    pub fn descriptor(&self) -> Descriptor {
+        let access = (u8::from(A::READ) * ACCESS_READ) | (u8::from(A::WRITE) * ACCESS_WRITE);
+        Descriptor { start: self.remote(), len: self.len() as u64, access }
+    }
+}
+
+impl Descriptor {
+    /// The size of its byte form.
+    pub const BYTES: usize = size_of::<wire::Descriptor>();
+
+    /// Reads its byte form.
+    ///
+    /// # Errors
+    /// A [`DescriptorError`].
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, DescriptorError> {
+        // Another version may have another size.
+        if let Some(&version) = bytes.first().filter(|&&version| version != DESCRIPTOR_VERSION) {
+            return Err(DescriptorError::UnknownVersion(version));
+        }
+        let fields = wire::Descriptor::read_from_bytes(bytes).map_err(|_| match bytes.len() {
+            len if len < Self::BYTES => DescriptorError::Truncated { len },
+            len => DescriptorError::Oversized { len },
+        })?;
+        let (address, len, access) = (fields.address.get(), fields.len.get(), fields.access);
+        if !(1..=ACCESS_READ | ACCESS_WRITE).contains(&access) {
+            Err(DescriptorError::Malformed("an unknown kind of access"))
+        } else if fields.reserved != 0 {
+            Err(DescriptorError::Malformed("reserved bits set"))
+        } else if address.checked_add(len).is_none() {
+            Err(DescriptorError::Malformed("a range that wraps around"))
+        } else {
+            Ok(Self { start: RemoteAddress { address, key: fields.key.get() }, len, access })
+        }
+    }
+
+    /// Its byte form.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        transmute!(wire::Descriptor {
+            version: DESCRIPTOR_VERSION,
+            access: self.access,
+            reserved: 0.into(),
+            key: self.start.key.into(),
+            address: self.start.address.into(),
+            len: self.len.into(),
+        })
+    }
+
+    /// The size of the memory in bytes.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether that is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether peers may read the memory.
+    pub fn is_readable(&self) -> bool {
+        self.access & ACCESS_READ != 0
+    }
+
+    /// Whether peers may write it.
+    pub fn is_writable(&self) -> bool {
+        self.access & ACCESS_WRITE != 0
+    }
+
+    /// Its first byte, for the verbs.
+    pub fn remote(&self) -> RemoteAddress {
+        self.start
+    }
+
+    pub(super) fn locate(&self, offset: u64, len: u64) -> Result<RemoteAddress, TransferError> {
+        match offset.checked_add(len) {
+            None => Err(TransferError::OffsetOverflow { offset, len }),
+            Some(end) if end <= self.len => Ok(self.start.offset(offset)),
+            Some(_) => Err(TransferError::OutOfBounds { offset, len, size: self.len }),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Transfers and messages for applications, without a queue pair's limits.
+//!
+//! One end of a [`Channel`] [exposes](crate::ProtectionDomain::expose) a buffer and sends its
+//! [`Descriptor`]. The other end reads or writes it at any offset.
+//!
+//! ```
+//! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+//! # fn main() -> mthca::Result<()> { set_up!(pd, port, _cq);
+//! use mthca::access;
+//! use mthca::transfer::Descriptor;
+//!
+//! port.set_ip_address([192, 0, 2, 1].into(), TIMEOUT)?;
+//! let mut listener = pd.channel(&port).listen(7471)?;
+//! let opening = pd.channel(&port).connect("192.0.2.1:7471")?;
+//! let (mut server, mut client) = (listener.wait(TIMEOUT)?.unwrap(), opening.wait()?);
+//!
+//! let exposure = pd.expose(pd.buffer(4096)?, access::Write)?;
+//! server.send(&exposure.descriptor().to_bytes()).wait(TIMEOUT)?;
+//!
+//! let place = Descriptor::from_bytes(&client.receive().wait(TIMEOUT)?.unwrap())?;
+//! client.write(b"hello", &place, 100).detach()?;
+//! client.send(b"done").wait(TIMEOUT)?;
+//!
+//! server.receive().wait(TIMEOUT)?;
+//! assert_eq!(&exposure.revoke()?[100..105], b"hello");
+//! # Ok(()) }
+//! ```
+//!
+//! Wherever this calls `wait`, async code uses `.await`, on any runtime or on
+//! [`Device::block_on`](crate::Device::block_on). Memory that the application keeps becomes a buffer
+//! through a [`RegistrationCache`].
+
+mod builder;
+mod cache;
+mod channel;
+mod credits;
+mod descriptor;
+mod incoming;
+mod job;
+mod link;
+mod listener;
+mod outgoing;
+mod source;
+mod waits;
+
+pub use self::builder::{ChannelBuilder, Opening};
+pub use self::cache::{CacheInfo, RegistrationCache};
+pub use self::channel::{Activity, Channel};
+pub use self::descriptor::Descriptor;
+pub use self::listener::ChannelListener;
+pub use self::source::Source;
+pub use self::waits::{Done, Failure, Pending, Transfer};
+pub use crate::error::{DescriptorError, TransferError};

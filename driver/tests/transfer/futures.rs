@@ -1,0 +1,109 @@
+//! Async use, and dropping futures.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use mthca::transfer::{Descriptor, TransferError};
+use mthca::{Event, QueuePairEvent, access};
+
+use crate::support::channels::*;
+use crate::support::*;
+
+async fn both(first: impl Future<Output = ()>, second: impl Future<Output = ()>) {
+    let (mut first, mut second, mut finished) = (pin!(first), pin!(second), [false; 2]);
+    poll_fn(|context| {
+        finished[0] = finished[0] || first.as_mut().poll(context).is_ready();
+        finished[1] = finished[1] || second.as_mut().poll(context).is_ready();
+        if finished == [true; 2] { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+#[test]
+fn a_whole_conversation_runs_on_futures_alone() {
+    on_cards(|cards| {
+        let [near, far] = [&cards.a, &cards.b].map(|device| device.protection_domain().unwrap());
+        let mut listener = cramped(far.channel(&port(&cards.b))).listen(SERVICE).unwrap();
+        let (mut events, data) = (cards.b.events().unwrap(), noise(30_000, 1));
+        let server = async {
+            let mut channel = listener.accept().await.unwrap();
+            let exposure = far.expose(far.buffer(data.len()).unwrap(), access::ReadWrite).unwrap();
+            channel.send(&exposure.descriptor().to_bytes()).await.unwrap();
+            assert!(channel.receive().await.unwrap().unwrap() == data);
+            assert!(exposure.revoke().unwrap()[..] == data);
+            use QueuePairEvent::Disconnected;
+            while !matches!(events.next_event().await, Event::QueuePair { event: Disconnected, .. })
+            {
+            }
+            assert_eq!(channel.receive().await, Ok(None));
+        };
+        let client = async {
+            let builder = cramped(near.channel(&port(&cards.a)));
+            let mut channel = builder.connect(address_of(&cards.b)).unwrap().await.unwrap();
+            let place = Descriptor::from_bytes(&channel.receive().await.unwrap().unwrap()).unwrap();
+            channel.write(&data, &place, 0).await.unwrap();
+            let read = channel.read(near.buffer(data.len()).unwrap(), &place, 0).await.unwrap();
+            channel.send(read.buffers).await.unwrap();
+        };
+        assert!(cards.a.block_on(TIMEOUT, both(server, client)).unwrap().is_some());
+    });
+}
+
+#[test]
+fn a_completion_queue_can_be_awaited() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.connect();
+        b.post_receive(8, 7);
+        assert!(cards.b.block_on(A_WHILE, b.cq.next_completion()).unwrap().is_none());
+        let receiver = async { assert_eq!(b.cq.next_completion().await.unwrap().tag, 7) };
+        let sender = async { a.tx.send_inline(b"x", 1).unwrap() };
+        assert!(cards.b.block_on(TIMEOUT, both(receiver, sender)).unwrap().is_some());
+    });
+}
+
+#[test]
+fn a_dropped_transfer_that_has_begun_ends_whole_and_its_buffers_go_to_their_pool() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.channels(cramped);
+        let data = noise(60_000, 2);
+        let exposure = b.pd.expose(b.buffer(&data), access::ReadWrite).unwrap();
+        let (place, mut pool) = (exposure.descriptor(), a.pd.buffer_pool(2, 30_000).unwrap());
+        let context = &mut Context::from_waker(Waker::noop());
+
+        let mut source = pool.take().unwrap();
+        source.fill(9);
+        let _ = pin!(a.channel.write(source, &place, 0)).poll(context);
+        a.channel.flush().wait(TIMEOUT).unwrap();
+        let _ = pin!(a.channel.read(pool.take().unwrap(), &place, 30_000)).poll(context);
+        a.channel.flush().wait(TIMEOUT).unwrap();
+        // Not even a forgotten one confuses the next.
+        std::mem::forget(a.channel.read(pool.take().unwrap(), &place, 30_000));
+        assert_eq!(a.channel.write(b"", &place, 0).wait(TIMEOUT).unwrap().len, 0);
+
+        assert_eq!(free_buffers(&mut pool), 2);
+        assert!(exposure.revoke().unwrap()[..] == [&[9; 30_000], &data[30_000..]].concat());
+    });
+}
+
+#[test]
+fn a_dropped_transfer_that_has_not_begun_never_does() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.channels(|builder| builder.receive_window(1, 8));
+        let mut pool = a.pd.buffer_pool(1, 8).unwrap();
+        a.channel.send("first").wait(TIMEOUT).unwrap();
+        drop(a.channel.send(pool.take().unwrap()));
+        assert_eq!(free_buffers(&mut pool), 1);
+
+        let mut stuck = a.channel.send(a.pd.buffer(3).unwrap());
+        assert_eq!(stuck.wait(A_WHILE).unwrap_err().error, TransferError::TimedOut);
+        assert_eq!(stuck.cancel().map(Iterator::count), Some(1));
+
+        // Dropping the oldest loses nothing.
+        a.channel.send("last").detach().unwrap();
+        drop(a.channel.oldest());
+        assert_eq!(b.message(), b"first");
+        assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 4);
+        assert_eq!(b.message(), b"last");
+    });
+}

@@ -1,0 +1,156 @@
+//! Messages, credits, and opening and closing a channel.
+
+use std::time::Duration;
+
+use mthca::transfer::{Activity, TransferError};
+use mthca::{ConnectOptions, Error, Rc};
+
+use crate::support::channels::*;
+use crate::support::*;
+
+#[test]
+fn both_ends_can_send_a_message_of_any_size_at_once() {
+    on_running_cards(|cards| {
+        let (a, b) = cards.channels(cramped);
+        let exchange = |mut side: Side| {
+            for len in [0, 1, 28, 29, 700, 701, 2100, 50_000] {
+                let data = noise(len, len as u64);
+                side.channel.send(&data).wait(TIMEOUT).unwrap();
+                assert!(side.message() == data);
+                let thirds = data.chunks(len / 3 + 1).map(|third| side.buffer(third));
+                let list: mthca::BufferList = thirds.collect();
+                assert_eq!(side.channel.send(list).wait(TIMEOUT).unwrap().len, len as u64);
+                assert!(side.message() == data);
+            }
+            side
+        };
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| exchange(b));
+            drop((exchange(a), other.join().unwrap()));
+        });
+    });
+}
+
+#[test]
+fn a_slow_receiver_holds_the_sender_up_and_causes_no_rnr() {
+    on_cards(|cards| {
+        for window in [1, 2, 3, 8] {
+            // One RNR would end the connection.
+            let options = ConnectOptions::new().rnr_retries(Some(0));
+            let (mut a, mut b) = cards.channels(|builder| {
+                builder.receive_window(window, 16).connect_options(options.clone())
+            });
+            (0..40u8).for_each(|n| a.channel.send(&[n]).detach().unwrap());
+            assert_eq!(a.channel.flush().wait(A_WHILE), Err(TransferError::TimedOut));
+            for _ in 0..window {
+                a.channel.oldest().unwrap().wait(TIMEOUT).unwrap();
+            }
+            let stuck = a.channel.oldest().unwrap().wait(Duration::ZERO).unwrap_err();
+            assert_eq!(stuck.error, TransferError::TimedOut);
+
+            let mut next = 0;
+            for _ in 0..100_000 {
+                match b.channel.receive().wait(Duration::from_millis(1)) {
+                    Ok(message) => assert_eq!(message, Some(vec![next])),
+                    // Only now does the sender hear of the credits.
+                    Err(error) => {
+                        assert_eq!(error, TransferError::TimedOut);
+                        let _ = a.channel.flush().wait(Duration::from_millis(1));
+                        continue;
+                    }
+                }
+                next += 1;
+                if next == 40 {
+                    break;
+                }
+            }
+            assert_eq!((next, a.channel.flush().wait(TIMEOUT)), (40, Ok(())));
+        }
+    });
+}
+
+#[test]
+fn messages_outlast_the_close_and_then_the_channel_says_so() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.channels(cramped);
+        for text in ["one", "two", "three"] {
+            a.channel.send(text).detach().unwrap();
+        }
+        a.channel.flush().wait(TIMEOUT).unwrap();
+        assert_eq!(a.channel.activity().wait(TIMEOUT), Ok(Activity::Transfer));
+        a.channel.connection().disconnect().unwrap();
+
+        assert_eq!(b.channel.activity().wait(TIMEOUT), Ok(Activity::Message));
+        assert_eq!([(); 3].map(|()| b.message()), [&b"one"[..], b"two", b"three"]);
+        for side in [&mut b, &mut a] {
+            assert_eq!(side.channel.receive().wait(TIMEOUT), Ok(None));
+            let failure = side.channel.send(side.pd.buffer(1).unwrap()).detach().unwrap_err();
+            assert_eq!((failure.error, failure.returned.count()), (TransferError::Closed, 1));
+        }
+    });
+}
+
+#[test]
+fn a_close_in_the_middle_of_a_message_is_an_error_and_loses_no_buffer() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.channels(cramped);
+        let mut pool = a.pd.buffer_pool(3, 10_000).unwrap();
+        (0..3).for_each(|_| a.channel.send(pool.take().unwrap()).detach().unwrap());
+        assert_eq!(a.channel.flush().wait(A_WHILE), Err(TransferError::TimedOut));
+        drop(a);
+        assert_eq!(free_buffers(&mut pool), 3);
+        assert_eq!(b.channel.receive().wait(TIMEOUT), Err(TransferError::Closed));
+    });
+}
+
+#[test]
+fn a_channel_and_a_plain_connection_do_not_mistake_each_other() {
+    on_cards(|cards| {
+        let plain = |device| Parts::new(device, |pd, port, cq| pd.rc_queue_pair(port, cq));
+        let (near, far, address) = (plain(&cards.a), plain(&cards.b), address_of(&cards.b));
+        let mut listener = far.pd.channel(&far.port).listen(SERVICE).unwrap();
+        let stranger = near.qp.start_connecting(address, &ConnectOptions::new()).unwrap();
+        let opening = near.pd.channel(&near.port).connect(address).unwrap();
+        assert!(listener.wait(TIMEOUT).unwrap().is_some() && opening.wait().is_ok());
+        let Err(Error::Rejected { private_data, .. }) = stranger.wait() else { panic!() };
+        assert!(private_data.starts_with(b"this service takes mthca channels"));
+        drop(listener);
+
+        let mut listener = far.port.listen::<Rc>(SERVICE).unwrap();
+        let opening = near.pd.channel(&near.port).connect(address).unwrap();
+        let _accepted = listener.wait(TIMEOUT).unwrap().unwrap().accept(far.qp).unwrap();
+        assert!(matches!(opening.wait(), Err(Error::BadPeer(_))));
+    });
+}
+
+#[test]
+fn bad_settings_are_refused_at_once() {
+    on_cards(|cards| {
+        let base = || cards.a.protection_domain().unwrap().channel(&port(&cards.a));
+        let options = ConnectOptions::new;
+        for builder in [
+            base().queue_depth(0),
+            base().queue_depth(u32::MAX),
+            base().segments(u32::MAX),
+            base().inline_len(u32::MAX),
+            base().piece_len(0),
+            base().piece_len(u32::MAX),
+            base().backlog(0),
+            base().receive_window(0, 1),
+            base().receive_window(1, 0),
+            base().receive_window(u16::MAX, 1),
+            base().receive_window(1, u32::MAX),
+            base().connect_options(options().private_data(b"x")),
+            base().connect_options(options().retries(8)),
+        ] {
+            for error in
+                [builder.listen(SERVICE).err(), builder.connect(address_of(&cards.b)).err()]
+            {
+                assert!(
+                    matches!(error, Some(Error::Invalid(_) | Error::OverLimit { .. })),
+                    "{builder:?}"
+                );
+            }
+        }
+    });
+}

@@ -1,0 +1,121 @@
+//! Reads and writes beyond a queue pair's limits.
+
+use mthca::transfer::TransferError;
+use mthca::{BufferList, ConnectOptions, PostError, access};
+
+use crate::support::channels::*;
+use crate::support::*;
+
+#[test]
+fn long_lists_and_long_transfers_are_split_and_complete_once() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.channels(cramped);
+        let capacity = a.channel.capacity();
+        assert_eq!((capacity.send_depth, capacity.send_segments), (4, 2));
+        let exposure = b.pd.expose(b.pd.buffer(200_000).unwrap(), access::ReadWrite).unwrap();
+        let (place, mut pool) = (exposure.descriptor(), a.pd.buffer_pool(100, 4000).unwrap());
+
+        let lengths = || (0..100).map(|n| if n % 7 == 0 { 0 } else { n * n * 37 % 4000 });
+        let mut list_of = |lengths: &mut dyn Iterator<Item = usize>| -> BufferList {
+            let filled = |len| {
+                let mut buffer = pool.take().unwrap();
+                buffer.set_contents(&noise(len, len as u64)).unwrap();
+                buffer
+            };
+            lengths.map(filled).collect()
+        };
+        let list = list_of(&mut lengths());
+        let data = joined(&list);
+        let done = a.channel.write(list, &place, 13).wait(TIMEOUT).unwrap();
+        assert_eq!(done.len, data.len() as u64);
+        assert!(done.buffers.map(|buffer| buffer.len()).eq(lengths()));
+
+        let mut transfer = a.channel.read(list_of(&mut lengths().rev()), &place, 13);
+        assert!(joined(&transfer.wait(TIMEOUT).unwrap().buffers) == data);
+        assert_eq!(transfer.wait(TIMEOUT).unwrap_err().error, TransferError::Finished);
+        drop(transfer);
+        assert!(exposure.revoke().unwrap()[13..][..data.len()] == data);
+    });
+}
+
+#[test]
+fn plain_bytes_of_any_length_can_be_written() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.channels(|builder| builder);
+        let region = b.pd.region(100_000, access::Write).unwrap();
+        let inline_len = a.channel.capacity().inline_len as usize;
+        for len in [0, 1, inline_len, inline_len + 1, 4096, 4097, 100_000] {
+            let (data, offset) = (noise(len, len as u64), 100_000 - len);
+            let done = a.channel.write(&data, &region.descriptor(), offset as u64).wait(TIMEOUT);
+            assert_eq!(done.unwrap().len, len as u64);
+            let mut seen = vec![0; len];
+            region.read_at(offset, &mut seen).unwrap();
+            assert!(seen == data, "{len}");
+        }
+    });
+}
+
+#[test]
+fn mistakes_are_refused_locally_with_their_buffers() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.channels(|builder| builder.message_len(3));
+        let readable = b.pd.region(10, access::Read).unwrap();
+        let writable = b.pd.region(10, access::Write).unwrap();
+        let (from, to) = (readable.descriptor(), writable.descriptor());
+        let mut list = BufferList::from([a.buffer(b"ab"), a.buffer(b"cd")]);
+        macro_rules! refused {
+            ($call:ident($($rest:expr),*), $error:expr) => {
+                let failure = a.channel.$call(list, $($rest),*).detach().unwrap_err();
+                assert_eq!(failure.error, $error);
+                list = failure.returned;
+            };
+        }
+        refused!(write(&to, 7), TransferError::OutOfBounds { offset: 7, len: 4, size: 10 });
+        refused!(read(&from, 11), TransferError::OutOfBounds { offset: 11, len: 4, size: 10 });
+        let offset = u64::MAX - 3;
+        refused!(write(&to, offset), TransferError::OffsetOverflow { offset, len: 4 });
+        refused!(write(&from, 0), TransferError::NotWritable);
+        refused!(read(&to, 0), TransferError::NotReadable);
+        refused!(send(), TransferError::MessageTooLong { len: 4, limit: 3 });
+        list.push(b.buffer(b""));
+        refused!(write(&to, 0), TransferError::Post(PostError::WrongDomain));
+
+        assert_eq!(joined(&list), b"abcd");
+        let own: BufferList = list.take(2).collect();
+        assert_eq!(a.channel.write(own, &to, 6).wait(TIMEOUT).unwrap().len, 4);
+        assert_eq!(a.channel.flush().wait(TIMEOUT), Ok(()));
+    });
+}
+
+#[test]
+fn a_channel_without_read_depth_refuses_reads() {
+    on_cards(|cards| {
+        let options = ConnectOptions::new().responder_depth(0).read_depth(0);
+        let (mut a, b) = cards.channels(|builder| builder.connect_options(options.clone()));
+        let region = b.pd.region(1, access::Read).unwrap();
+        let failure = a.channel.read(a.buffer(b"x"), &region.descriptor(), 0).detach().unwrap_err();
+        assert_eq!(failure.error, TransferError::Post(PostError::ReadsDisabled));
+    });
+}
+
+#[test]
+fn transfers_wait_in_order_up_to_the_backlog() {
+    on_cards(|cards| {
+        let (mut a, b) = cards.channels(|builder| cramped(builder).backlog(50));
+        let region = b.pd.region(50, access::Write).unwrap();
+        let place = region.descriptor();
+        for len in (1..=50).rev() {
+            a.channel.write(vec![len; len.into()], &place, 0).detach().unwrap();
+        }
+        let failure = a.channel.write(a.buffer(b"x"), &place, 0).wait(TIMEOUT).unwrap_err();
+        assert_eq!(failure.error, TransferError::Backlogged { limit: 50 });
+
+        assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 50);
+        a.channel.write(failure.returned, &place, 0).detach().unwrap();
+        for len in (1..=49).rev().chain([1]) {
+            assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, len);
+        }
+        assert!(a.channel.oldest().is_none());
+        assert!(region.into_vec().into_iter().eq([b'x'].into_iter().chain(2..=50)));
+    });
+}
