@@ -1,36 +1,37 @@
-//! Copies a file by way of another card's memory: RDMA writes put it there, and RDMA reads fetch it
-//! back.
+//! Copies a file of any size from one card to another. The sender exposes each chunk and sends its
+//! descriptor; the receiver reads the chunk by RDMA, and says when the sender can have it back.
 //!
 //!     cargo run --release --example rdma_copy -- IN OUT [PCI PCI]
 //!
 //! Without the PCI addresses of two cabled cards, it simulates them.
 
-use std::error::Error;
+mod cards;
+
+use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use mthca::{
-    Buffer, CompletionQueue, Device, OpenOptions, ProtectionDomain, QueuePair, Rc, access, sim,
-};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use mthca::transfer::{Channel, Descriptor};
+use mthca::{ProtectionDomain, access};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use self::cards::{Cards, PORT, Result, SERVER, TIMEOUT};
 
-const CHUNK: usize = 1 << 20;
-/// Chunks under way at once.
+const CHUNK: usize = 4 << 20;
+/// Chunks that are exposed at once.
 const WINDOW: usize = 4;
-const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn main() -> ExitCode {
-    let arguments: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
-    let copied = match &arguments[..] {
-        [input, output] => copy_simulated(sim::Model::Sinai, input, output),
-        [input, output, near, far] => copy_real([near, far], input, output),
-        _ => Err("usage: rdma_copy IN OUT [PCI PCI]".into()),
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let [input, output, addresses @ ..] = &arguments[..] else {
+        eprintln!("usage: rdma_copy IN OUT [PCI PCI]");
+        return ExitCode::FAILURE;
     };
-    match copied {
+    let addresses: Vec<String> = addresses.iter().map(|text| text.display().to_string()).collect();
+    match Cards::open(&addresses).and_then(|cards| copy(cards, input.as_ref(), output.as_ref())) {
         Ok(summary) => println!("{summary}"),
         Err(error) => {
             eprintln!("rdma_copy: {error}");
@@ -40,95 +41,106 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn copy_simulated(model: sim::Model, input: &Path, output: &Path) -> Result<String> {
-    let fabric = sim::Fabric::builder().card(model).card(model).build()?;
-    let open = |index: usize| -> Result<Device> {
-        let card = fabric.card(index).ok_or("no such card")?;
-        Ok(OpenOptions::new().subnet_manager(true).open_simulated(&card)?)
-    };
-    let len = copy(&open(0)?, &open(1)?, input, output)?;
-    match fabric.violations().first() {
-        Some(violation) => Err(violation.to_string().into()),
-        None => Ok(format!("Copied {len} bytes through two simulated cards")),
+fn copy(cards: Cards, input: &Path, output: &Path) -> Result<String> {
+    let source = File::open(input).map_err(about(input))?;
+    let facts = source.metadata()?;
+    if facts.is_dir() {
+        return Err(about(input)(io::ErrorKind::IsADirectory.into()).into());
+    }
+    if fs::metadata(output).is_ok_and(|out| (out.dev(), out.ino()) == (facts.dev(), facts.ino())) {
+        return Err("IN and OUT are the same file".into());
+    }
+    let sink = File::create(output).map_err(about(output))?;
+
+    let mut listener = cards.server.channel().listen(PORT)?;
+    let opening = cards.client.channel().connect(SERVER)?;
+    let accepted = listener.wait(TIMEOUT)?.ok_or("the sender did not connect")?;
+    let (sent, received) = std::thread::scope(|scope| {
+        let receiver =
+            scope.spawn(|| receive(accepted, &cards.server.pd, sink, output, facts.len()));
+        let sent = send(opening.wait()?, &cards.client.pd, source, input);
+        Result::Ok((sent, receiver.join().map_err(|_| "the receiver panicked")?))
+    })?;
+    // If the receiver failed, that is why the sender did.
+    let len = received.and_then(|len| sent.map(|()| len))?;
+    drop(listener);
+    Ok(format!("Copied {len} bytes through {}", cards.close()?))
+}
+
+fn send(mut channel: Channel, pd: &ProtectionDomain, mut file: File, path: &Path) -> Result<()> {
+    let (mut pool, mut exposed) = (pd.buffer_pool(WINDOW, CHUNK)?, VecDeque::new());
+    let mut has_more = true;
+    loop {
+        while has_more && let Ok(mut chunk) = pool.take() {
+            let len = io::copy(&mut (&mut file).take(CHUNK as u64), &mut &mut chunk[..]);
+            chunk.set_len(len.map_err(about(path))? as usize)?;
+            has_more = chunk.len() == CHUNK;
+            let exposure = pd.expose(chunk, access::Read)?;
+            channel.send(&exposure.descriptor().to_bytes()).wait(TIMEOUT)?;
+            exposed.push_back(exposure);
+        }
+        let Some(oldest) = exposed.pop_front() else { return Ok(()) };
+        channel.receive().wait(TIMEOUT)?.ok_or("the receiver has gone")?;
+        oldest.revoke()?;
     }
 }
 
-fn copy_real([near, far]: [&Path; 2], input: &Path, output: &Path) -> Result<String> {
-    let open =
-        |address: &Path| OpenOptions::new().subnet_manager(true).open(&address.to_string_lossy());
-    let len = copy(&open(near)?, &open(far)?, input, output)?;
-    Ok(format!("Copied {len} bytes through {} and {}", near.display(), far.display()))
-}
-
-fn copy(near: &Device, far: &Device, input: &Path, output: &Path) -> Result<usize> {
-    let data = fs::read(input).map_err(|error| format!("{}: {error}", input.display()))?;
-    let ((near_pd, mut cq, near_qp), (far_pd, _, far_qp)) = (set_up(near)?, set_up(far)?);
-    let (near_end, far_end) = (near_qp.endpoint()?, far_qp.endpoint()?);
-    // The far side only has to stay connected. Its CPU takes no part in the copy.
-    let ((mut tx, _), _far_halves) = (near_qp.connect(far_end)?, far_qp.connect(near_end)?);
-    let region = far_pd.region(data.len(), access::ReadWrite)?;
-    let place = |chunk: usize| region.remote().offset((chunk * CHUNK) as u64);
-    let mut pool = near_pd.buffer_pool(WINDOW, CHUNK)?;
-    let chunks: Vec<&[u8]> = data.chunks(CHUNK).collect();
-
-    let write = |index: usize| {
-        let mut buffer = pool.take()?;
-        buffer.set_contents(chunks[index])?;
-        Ok(tx.write(buffer, place(index), 0)?)
-    };
-    pipeline(&mut cq, chunks.len(), write, |_| Ok(()))?;
-
-    let named = |error: std::io::Error| format!("{}: {error}", output.display());
-    let mut file = File::create(output).map_err(named)?;
-    let read = |index: usize| {
-        let mut buffer = pool.take()?;
-        buffer.set_len(chunks[index].len())?;
-        Ok(tx.read(buffer, place(index), 0)?)
-    };
-    pipeline(&mut cq, chunks.len(), read, |buffer| Ok(file.write_all(&buffer).map_err(named)?))?;
-    Ok(data.len())
-}
-
-fn set_up(device: &Device) -> Result<(ProtectionDomain, CompletionQueue, QueuePair<Rc>)> {
-    let (port, pd, cq) =
-        (device.port(1)?, device.protection_domain()?, device.completion_queue(128)?);
-    port.wait_active(TIMEOUT)?;
-    let qp = pd.rc_queue_pair(&port, &cq).build()?;
-    Ok((pd, cq, qp))
-}
-
-/// Posts `count` requests, a window at a time, and passes their buffers to `finish` in order.
-fn pipeline(
-    cq: &mut CompletionQueue,
-    count: usize,
-    mut post: impl FnMut(usize) -> Result<()>,
-    mut finish: impl FnMut(Buffer) -> Result<()>,
-) -> Result<()> {
-    for index in 0..count + WINDOW {
-        if index >= WINDOW {
-            let done = cq.wait(TIMEOUT)?.ok_or("the card did not answer")?;
-            done.result?;
-            finish(done.into_buffer().ok_or("a request came back without its buffer")?)?;
+fn receive(
+    mut channel: Channel,
+    pd: &ProtectionDomain,
+    mut file: File,
+    path: &Path,
+    total: u64,
+) -> Result<u64> {
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}")?;
+    let (bar, mut pool) = (ProgressBar::new(total).with_style(style), pd.buffer_pool(1, CHUNK)?);
+    while let Some(message) = channel.receive().wait(TIMEOUT)? {
+        let (place, mut chunk) = (Descriptor::from_bytes(&message)?, pool.take()?);
+        chunk.set_len(place.len().try_into()?)?;
+        for chunk in channel.read(chunk, &place, 0).wait(TIMEOUT)?.buffers {
+            file.write_all(&chunk).map_err(about(path))?;
         }
-        if index < count {
-            post(index)?;
+        // The sender may close before its card has acknowledged this.
+        channel.send(b"got it").detach()?;
+        if channel.detached() > WINDOW {
+            channel.oldest().map(|mut notice| notice.wait(TIMEOUT)).transpose()?;
         }
+        advance(&bar, place.len(), total);
     }
-    Ok(())
+    bar.finish_and_clear();
+    Ok(bar.position())
+}
+
+/// Where there is no terminal to draw the bar on, it prints a line for each tenth.
+fn advance(bar: &ProgressBar, bytes: u64, total: u64) {
+    let tenths = || bar.position() * 10 / total.max(bar.position()).max(1);
+    let before = tenths();
+    bar.inc(bytes);
+    if bar.is_hidden() && tenths() > before {
+        eprintln!("{} of {}", HumanBytes(bar.position()), HumanBytes(total));
+    }
+}
+
+fn about(path: &Path) -> impl Fn(io::Error) -> String {
+    move |error| format!("{}: {error}", path.display())
 }
 
 #[test]
 fn files_come_back_unchanged() {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("in"), folder.path().join("out"));
-    for len in [0, 1, 100_000_000] {
+    for len in [0, 1, CHUNK, 100_000_000] {
         let mut data = vec![0; len];
         fastrand::Rng::with_seed(1).fill(&mut data);
         fs::write(&input, &data).unwrap();
-        for &model in sim::Model::ALL {
+        for &model in mthca::sim::Model::ALL {
             fs::write(&output, "stale").unwrap();
-            copy_simulated(model, &input, &output).unwrap();
+            copy(Cards::simulate(model).unwrap(), &input, &output).unwrap();
             assert!(fs::read(&output).unwrap() == data, "{len} bytes on {model}");
         }
     }
+    assert!(copy(Cards::open(&[]).unwrap(), &input, &input).is_err());
+    let full = copy(Cards::open(&[]).unwrap(), &input, "/dev/full".as_ref()).unwrap_err();
+    assert!(full.to_string().starts_with("/dev/full: No space"), "{full}");
+    assert_eq!(fs::metadata(&input).unwrap().len(), 100_000_000);
 }
