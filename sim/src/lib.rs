@@ -20,6 +20,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! Tests can make things go wrong with [`Fabric::disturb_packets`], [`Fabric::set_cable`] and
+//! [`Card::plan_fault`]. In a [stepped](FabricBuilder::stepped) fabric, the seed replays them.
+//!
 //! All four cards are modelled, with everything that Linux's driver uses and with memory windows.
 //! Asking for anything else, such as a raw queue pair, is reported as [`Rule::NotModelled`].
 
@@ -36,10 +39,12 @@ mod packet;
 mod server;
 mod switch;
 
+pub use chip::faults::CardFault;
 pub use fabric::{
-    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, RegionError, Usage,
+    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, PacketFaults, RegionError, Usage,
 };
 pub use model::{Model, UnknownModel};
+pub use mthca_abi::card::command::{Opcode, Status};
 #[cfg(feature = "vfio-user")]
 pub use server::Server;
 pub use violation::{Rule, Violation};

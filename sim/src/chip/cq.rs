@@ -9,10 +9,11 @@ use zerocopy::transmute;
 
 use super::Core;
 use super::eq::queue_event;
+use super::faults::CardFault;
 use super::firmware::Refusal;
 use super::memory::Memory;
 use super::records::RecordSlot;
-use super::ring::Ring;
+use super::ring::{ENTRY_SIZE, Ring, contents};
 use crate::violation::Checked;
 
 const CQ_ACCESS_ERROR: u8 = 2;
@@ -60,11 +61,11 @@ impl CompletionQueue {
     }
 
     /// Returns false if the queue is full.
-    fn push(&mut self, memory: &Memory, cqe: Cqe) -> Checked<bool> {
+    fn push(&mut self, memory: &Memory, entry: &[u8; ENTRY_SIZE]) -> Checked<bool> {
         if self.ring.is_full(self.consumer(memory)?)? {
             return Ok(false);
         }
-        self.ring.push(memory, &transmute!(cqe)).map(|()| true)
+        self.ring.push(memory, entry).map(|()| true)
     }
 
     /// Returns whether the event is due at once.
@@ -201,7 +202,9 @@ impl Core {
     pub(super) fn complete(&mut self, number: u32, cqe: Cqe, solicited: bool) -> bool {
         let index = self.memory.tables.cqs.index(number);
         let Some(cq) = self.cqs.get_mut(index).filter(|cq| !cq.failed) else { return false };
-        let syndrome = match cq.push(&self.memory, cqe) {
+        let mut entry: [u8; ENTRY_SIZE] = transmute!(cqe);
+        self.faults.garble(CardFault::GarbledCompletion, contents(&mut entry), &mut self.rng);
+        let syndrome = match cq.push(&self.memory, &entry) {
             Ok(true) => {
                 cq.unannounced = cq.unannounced.saturating_add(1);
                 let solicited = solicited || cqe.failed();

@@ -10,8 +10,9 @@ use std::collections::VecDeque;
 use zerocopy::transmute;
 
 use super::Core;
+use super::faults::CardFault;
 use super::limits::MSIX_VECTORS;
-use super::ring::Ring;
+use super::ring::{Ring, contents};
 use crate::violation::Checked;
 
 pub(super) struct EventQueue {
@@ -190,7 +191,9 @@ impl Core {
             let about: QueueEvent = transmute!(event.data);
             eq.fired_cqs.push_back((eq.ring.producer, about.number.value()));
         }
-        eq.ring.push(&self.memory, &transmute!(event))?;
+        let mut entry = transmute!(event);
+        self.faults.garble(CardFault::GarbledEvent, contents(&mut entry), &mut self.rng);
+        eq.ring.push(&self.memory, &entry)?;
         eq.fire(number, &mut self.interrupts);
         Ok(())
     }

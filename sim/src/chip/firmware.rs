@@ -7,6 +7,7 @@ use mthca_abi::card::{Number, PAGE_SIZE};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::boot::Stage;
+use super::faults::CardFault;
 use super::{Chip, limits};
 use crate::violation::{Breach, Checked};
 
@@ -33,8 +34,10 @@ impl Chip {
         self.core.memory.bus.load(mailbox(command.in_param.get())?)
     }
 
-    fn output<T: IntoBytes + Immutable + ?Sized>(&self, command: &Hcr, value: &T) -> Checked {
-        self.core.memory.bus.write(mailbox(command.out_param.get())?, value.as_bytes())
+    fn output<T: IntoBytes + Immutable + ?Sized>(&mut self, command: &Hcr, value: &T) -> Checked {
+        let (core, mut reply) = (&mut self.core, value.as_bytes().to_vec());
+        core.faults.garble(CardFault::GarbledReply, &mut reply, &mut core.rng);
+        core.memory.bus.write(mailbox(command.out_param.get())?, &reply)
     }
 
     /// Returns the immediate result, of a command that has one.

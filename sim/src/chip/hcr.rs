@@ -6,9 +6,9 @@ use mthca_abi::card::command::{Hcr, Opcode, Status};
 use mthca_abi::card::eq::{CommandEvent, Eqe, EventType};
 use zerocopy::{IntoBytes, transmute};
 
+use super::faults::{CardFault, CommandFault};
 use super::firmware::Refusal;
-
-use super::{Chip, Health};
+use super::{Chip, Core, Health};
 use crate::violation::{Checked, Rule};
 
 const CONTROL: usize = std::mem::offset_of!(Hcr, control);
@@ -26,13 +26,6 @@ pub(super) struct Commands {
     pending: Vec<Pending>,
 }
 
-/// What a test wants to happen to the next command of some opcode.
-#[derive(Clone, Copy)]
-pub(crate) enum CommandFault {
-    Fail(Status),
-    Stall,
-}
-
 impl Chip {
     pub(super) fn write_hcr(&mut self, offset: usize, dword: [u8; 4], clock: Duration) -> Checked {
         let register = &mut self.commands.register;
@@ -45,13 +38,18 @@ impl Chip {
     fn post(&mut self, clock: Duration) -> Checked {
         let command = self.commands.register;
         let opcode = Opcode(command.control.opcode());
-        let fault = self.command_faults.iter().position(|(target, _)| *target == opcode);
-        let forced_status = match fault.map(|at| self.command_faults.remove(at).1) {
+        if self.core.faults.strikes(CardFault::CrashesAtCommand) {
+            self.raise_fatal_error();
+        }
+        if self.core.faults.strikes(CardFault::VanishesAtCommand) {
+            self.set_present(false);
+        }
+        let forced_status = match self.core.faults.for_command(opcode) {
             Some(CommandFault::Stall) => return Ok(()),
             Some(CommandFault::Fail(status)) => Some(status),
             None => None,
         };
-        if self.health == Health::Failed || self.spec().recovery_mode {
+        if matches!(self.health, Health::Failed | Health::Gone) || self.spec().recovery_mode {
             return Ok(());
         }
 
@@ -118,7 +116,12 @@ impl Chip {
 
     fn finish(&mut self, command: &Hcr, result: Result<Option<u64>, Status>) {
         let status = result.err().unwrap_or(Status::Ok);
-        let out_param = result.ok().flatten().map_or(command.out_param, Into::into);
+        let mut out_param = command.out_param;
+        if let Ok(Some(reply)) = result {
+            out_param.set(reply);
+            let Core { faults, rng, .. } = &mut self.core;
+            faults.garble(CardFault::GarbledReply, out_param.as_mut_bytes(), rng);
+        }
         if !command.control.event() {
             let register = &mut self.commands.register;
             register.out_param = out_param;

@@ -7,6 +7,7 @@ mod boot;
 pub(crate) mod config;
 mod cq;
 mod eq;
+pub(crate) mod faults;
 mod firmware;
 mod hcr;
 mod icm;
@@ -29,7 +30,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use mthca_abi::card::command::Opcode;
 use mthca_abi::card::cq::CqContext;
 use mthca_abi::card::pci;
 use mthca_abi::card::qp::QpContext;
@@ -38,7 +38,7 @@ use self::boot::{Boot, Stage};
 use self::config::ConfigSpace;
 use self::cq::CompletionQueue;
 use self::eq::{EventQueue, Interrupts};
-pub(crate) use self::hcr::CommandFault;
+use self::faults::Faults;
 use self::hcr::Commands;
 use self::memory::Memory;
 use self::port::Port;
@@ -59,6 +59,8 @@ enum Health {
     CutOff,
     /// After a catastrophic error. Commands never end.
     Failed,
+    /// Off the bus, and without power.
+    Gone,
 }
 
 /// The parts of the card that queue pairs use.
@@ -66,6 +68,7 @@ pub(crate) struct Core {
     pub memory: Memory,
     /// Broken rules that have not been collected yet.
     pub breaches: Vec<Breach>,
+    pub faults: Faults,
     /// The network's time.
     pub now: Duration,
     ports: Vec<Port>,
@@ -99,8 +102,6 @@ impl Core {
 pub(crate) struct Chip {
     pub config: ConfigSpace,
     pub core: Core,
-    /// Each applies once, and outlives a reset.
-    pub command_faults: Vec<(Opcode, CommandFault)>,
     node_guid: u64,
     health: Health,
     /// When, by the card's clock, the last soft reset began and ended.
@@ -118,6 +119,7 @@ impl Chip {
         let core = Core {
             memory: Memory::new(spec),
             breaches: Vec::new(),
+            faults: Faults::default(),
             now: Duration::ZERO,
             ports: (1..=spec.figures().ports)
                 .map(|n| Port::new(spec.model, n, node_guid))
@@ -135,7 +137,6 @@ impl Chip {
         Self {
             config: ConfigSpace::new(spec),
             core,
-            command_faults: Vec::new(),
             node_guid,
             health: Health::Working,
             silence: Range::default(),
@@ -155,7 +156,7 @@ impl Chip {
     pub fn restart(&mut self) {
         let fresh = Self::new(self.spec(), self.node_guid, self.core.rng.u64(..));
         let old = std::mem::replace(self, fresh);
-        self.command_faults = old.command_faults;
+        self.core.faults = old.core.faults;
         self.core.breaches = old.core.breaches;
         self.core.now = old.core.now;
         self.core.memory.bus = old.core.memory.bus;
@@ -192,7 +193,17 @@ impl Chip {
         self.core.memory.bus.unmap(range);
     }
 
+    pub fn set_present(&mut self, present: bool) {
+        if present == (self.health == Health::Gone) {
+            self.restart();
+            self.health = if present { Health::Working } else { Health::Gone };
+        }
+    }
+
     pub fn raise_fatal_error(&mut self) {
+        if self.health == Health::Gone {
+            return;
+        }
         self.health = Health::Failed;
         self.abandon_commands();
         self.core.rng.fill(&mut self.error_buffer);

@@ -53,6 +53,9 @@ impl Chip {
 
     pub fn config_read(&mut self, offset: u16, out: &mut [u8], clock: Duration) {
         self.core.note(require_outside_window(offset, out.len()));
+        if self.health == Health::Gone {
+            return out.fill(0xff);
+        }
         let Some(elapsed) = self.silent_for(clock) else { return self.config.read(offset, out) };
         out.fill(0xff);
         if elapsed < FRAGILE {
@@ -62,6 +65,9 @@ impl Chip {
 
     pub fn config_write(&mut self, offset: u16, data: &[u8], clock: Duration) {
         self.core.note(require_outside_window(offset, data.len()));
+        if self.health == Health::Gone {
+            return;
+        }
         if let Some(elapsed) = self.silent_for(clock) {
             let breach = breach!(AccessDuringReset, "a write to {offset:#x} after {elapsed:?}");
             return self.core.breaches.push(breach);
@@ -90,6 +96,9 @@ impl Chip {
     /// A read that the card does not answer gives all ones.
     pub fn bar_read(&mut self, bar: u8, offset: u64, out: &mut [u8], clock: Duration) {
         out.fill(0xff);
+        if self.health == Health::Gone {
+            return;
+        }
         let result = self.locate(bar, offset, out.len(), clock).and_then(|offset| {
             require!(bar != BAR_DOORBELLS, UnknownRegister, "a read of doorbell {offset:#x}");
             if bar == BAR_CARD_MEMORY {
@@ -102,6 +111,9 @@ impl Chip {
     }
 
     pub fn bar_write(&mut self, bar: u8, offset: u64, data: &[u8], clock: Duration) {
+        if self.health == Health::Gone {
+            return;
+        }
         let result = self.locate(bar, offset, data.len(), clock).and_then(|offset| match bar {
             BAR_DOORBELLS => self.ring_doorbell(offset, data),
             BAR_CARD_MEMORY => self.core.memory.bus.write(self.in_card_memory(offset)?, data),

@@ -8,7 +8,7 @@ use super::memory::{Access, Fault, Memory};
 
 use crate::violation::Checked;
 
-const ENTRY_SIZE: usize = 32;
+pub(super) const ENTRY_SIZE: usize = 32;
 
 pub(super) struct Ring {
     start: u64,
@@ -17,6 +17,11 @@ pub(super) struct Ring {
     access: Access,
     /// Free-running, as is the consumer's index.
     pub producer: u32,
+}
+
+/// An entry without the byte that says whose it is.
+pub(super) fn contents(entry: &mut [u8; ENTRY_SIZE]) -> &mut [u8] {
+    &mut entry[..ENTRY_SIZE - 1]
 }
 
 impl Ring {

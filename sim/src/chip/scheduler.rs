@@ -105,7 +105,12 @@ impl Chip {
         match Packet::parse(bytes).map(|packet| self.deliver(route, &packet)) {
             Ok(Ok(())) => {}
             Ok(Err(reason)) => tracing::debug!(reason, "a card discarded a packet"),
-            Err(reason) => tracing::debug!(?reason, "a card discarded a malformed packet"),
+            Err(reason) => {
+                let errors =
+                    &mut self.core.ports[usize::from(route.port) - 1].counters.receive_errors;
+                errors.set(errors.get().saturating_add(1));
+                tracing::debug!(?reason, "a card discarded a malformed packet");
+            }
         }
     }
 

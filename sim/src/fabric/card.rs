@@ -8,7 +8,7 @@ use mthca_abi::card::qp::QpContext;
 use super::world::Slot;
 use super::{Fabric, Function};
 use crate::Model;
-use crate::chip::CommandFault;
+use crate::chip::faults::{CardFault, CommandFault};
 use crate::chip::memory::{Access, Fault};
 use crate::model::Spec;
 
@@ -166,14 +166,36 @@ impl Card {
         })
     }
 
+    /// Has `fault` happen once, after `skip` occasions for it have passed. Plans outlive a reset
+    /// and an owner.
+    ///
+    /// ```
+    /// use mthca_sim::{CardFault, Fabric, Model};
+    ///
+    /// let card = Fabric::builder().card(Model::Sinai).build()?.card(0).unwrap();
+    /// card.plan_fault(CardFault::CommandStalls, 2); // The third command from now.
+    /// assert_eq!(card.pending_faults(), 1);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn plan_fault(&self, fault: CardFault, skip: u64) {
+        self.operate(|slot| slot.chip.core.faults.by_count.push((fault, skip)));
+    }
+
+    /// How many planned faults have yet to happen, with those of the next two calls.
+    pub fn pending_faults(&self) -> usize {
+        self.look(|slot| slot.chip.core.faults.pending())
+    }
+
     /// Makes the next command with this opcode do nothing and end with `status`.
     pub fn fail_command(&self, opcode: Opcode, status: Status) {
-        self.operate(|slot| slot.chip.command_faults.push((opcode, CommandFault::Fail(status))));
+        self.operate(|slot| {
+            slot.chip.core.faults.by_opcode.push((opcode, CommandFault::Fail(status)))
+        });
     }
 
     /// Makes the next command with this opcode hold the command register until a reset.
     pub fn stall_command(&self, opcode: Opcode) {
-        self.operate(|slot| slot.chip.command_faults.push((opcode, CommandFault::Stall)));
+        self.operate(|slot| slot.chip.core.faults.by_opcode.push((opcode, CommandFault::Stall)));
     }
 
     /// Has a shared receive queue fail, with its event, and returns whether there is such a queue.
@@ -186,5 +208,11 @@ impl Card {
     /// Fills the catastrophic-error buffer. Until a reset, links are down and no command ends.
     pub fn raise_fatal_error(&self) {
         self.operate(|slot| slot.chip.raise_fatal_error());
+    }
+
+    /// Takes the card off the bus, or puts it back as it is at power-on. While it is gone, reads
+    /// give all ones, writes are lost and its links are down.
+    pub fn set_present(&self, present: bool) {
+        self.operate(|slot| slot.chip.set_present(present));
     }
 }

@@ -21,12 +21,74 @@ pub enum Fate {
     Delay(Duration),
     /// It arrives now, and again this much later.
     Repeat(Duration),
+    /// It arrives with one bit wrong, so a port that checks its CRCs discards it.
+    Corrupt,
 }
 
 impl Fate {
     /// [`Lose`](Self::Lose) if `lost`, and else [`Deliver`](Self::Deliver).
     pub const fn lose_if(lost: bool) -> Self {
         if lost { Self::Lose } else { Self::Deliver }
+    }
+}
+
+/// The share of packets, from 0 to 1, that meets each [`Fate`]. By default all arrive. See
+/// [`Fabric::disturb_packets`](super::Fabric::disturb_packets).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct PacketFaults {
+    lost: f64,
+    corrupted: f64,
+    delayed: (f64, Duration),
+    repeated: (f64, Duration),
+}
+
+impl PacketFaults {
+    /// None.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This share never arrives.
+    pub fn lose(self, share: f64) -> Self {
+        Self { lost: share, ..self }
+    }
+
+    /// This share arrives with one bit wrong.
+    pub fn corrupt(self, share: f64) -> Self {
+        Self { corrupted: share, ..self }
+    }
+
+    /// This share arrives up to `longest` late.
+    pub fn delay(self, share: f64, longest: Duration) -> Self {
+        Self { delayed: (share, longest), ..self }
+    }
+
+    /// This share arrives again, up to `longest` later.
+    pub fn repeat(self, share: f64, longest: Duration) -> Self {
+        Self { repeated: (share, longest), ..self }
+    }
+
+    pub(super) fn draw(&self, rng: &mut fastrand::Rng) -> Fate {
+        let mut lot = rng.f64();
+        let mut falls_in = |share: f64| {
+            lot -= share.max(0.0);
+            lot < 0.0
+        };
+        let mut up_to = |longest: Duration| {
+            Duration::from_nanos(rng.u64(..=longest.as_nanos().try_into().unwrap_or(u64::MAX)))
+        };
+        match *self {
+            Self { lost, .. } if falls_in(lost) => Fate::Lose,
+            Self { corrupted, .. } if falls_in(corrupted) => Fate::Corrupt,
+            Self { delayed: (share, longest), .. } if falls_in(share) => {
+                Fate::Delay(up_to(longest))
+            }
+            Self { repeated: (share, longest), .. } if falls_in(share) => {
+                Fate::Repeat(up_to(longest))
+            }
+            _ => Fate::Deliver,
+        }
     }
 }
 
@@ -53,5 +115,28 @@ impl Held {
 
     pub fn pop_due(&mut self, now: Duration) -> Option<(Socket, Vec<u8>)> {
         self.packets.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_fate_gets_its_share() {
+        let longest = Duration::from_millis(1);
+        let faults =
+            PacketFaults::new().lose(0.05).corrupt(0.1).delay(0.15, longest).repeat(0.2, longest);
+        let (mut rng, mut counts) = (fastrand::Rng::with_seed(1), [0u32; 5]);
+        for _ in 0..100_000 {
+            counts[match faults.draw(&mut rng) {
+                Fate::Lose => 0,
+                Fate::Corrupt => 1,
+                Fate::Delay(delay) if delay <= longest => 2,
+                Fate::Repeat(delay) if delay <= longest => 3,
+                _ => 4,
+            }] += 1;
+        }
+        assert_eq!(counts.map(|count| (count + 500) / 1000), [5, 10, 15, 20, 50]);
     }
 }

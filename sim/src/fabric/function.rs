@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use super::Card;
 use super::world::Slot;
 use crate::chip::config::{ConfigSpace, MSIX_ENABLE, bar_offset};
+use crate::chip::faults::CardFault;
 use crate::chip::limits::{DOORBELLS_SIZE, MSIX_VECTORS};
 use crate::dma::HostMemory;
 use crate::model::Spec;
@@ -171,7 +172,7 @@ impl Function {
     /// # Errors
     ///
     /// `EINVAL` unless all three are whole pages and the range is allowed, `EEXIST` if it overlaps
-    /// a mapping, and `ENOSPC` after 65,535 mappings.
+    /// a mapping, `ENOSPC` after 65,535 mappings, and `ENOMEM` for a planned fault.
     ///
     /// # Safety
     ///
@@ -193,6 +194,9 @@ impl Function {
             if *mappings == MAX_MAPPINGS {
                 return Err(Errno::NOSPC.into());
             }
+            if slot.chip.core.faults.strikes(CardFault::MappingFails) {
+                return Err(Errno::NOMEM.into());
+            }
             if !slot.chip.map(range, memory, true) {
                 return Err(Errno::EXIST.into());
             }
@@ -205,7 +209,8 @@ impl Function {
     ///
     /// # Errors
     ///
-    /// `EINVAL` if the range is not whole pages, or would split a mapping.
+    /// `EINVAL` if the range is not whole pages, or would split a mapping, and `EIO` for a planned
+    /// fault.
     pub fn dma_unmap(&self, iova: u64, len: usize) -> io::Result<()> {
         let range = page_range(iova, len)?;
         let mut mappings = lock(&self.mappings);
@@ -214,6 +219,9 @@ impl Function {
             if touched.iter().any(|mapping| mapping.start < range.start || mapping.end > range.end)
             {
                 return Err(Errno::INVAL.into());
+            }
+            if slot.chip.core.faults.strikes(CardFault::UnmappingFails) {
+                return Err(Errno::IO.into());
             }
             slot.chip.unmap(range);
             *mappings -= touched.len();

@@ -17,7 +17,7 @@ pub use self::cables::CableError;
 use self::cables::Cables;
 use self::capture::Capture;
 pub use self::card::{Busy, Card, RegionError, Usage};
-pub use self::faults::Fate;
+pub use self::faults::{Fate, PacketFaults};
 pub use self::function::Function;
 use self::runner::Runner;
 use self::world::World;
@@ -191,6 +191,21 @@ impl Fabric {
     /// Plugs in or pulls the cable at a port of a card. Every cable starts plugged in.
     pub fn set_cable(&self, card: usize, port: u8, plugged: bool) -> Result<(), CableError> {
         self.runner.operate(|world| world.cables.at(card, port).map(|at| at.plugged = plugged))
+    }
+
+    /// Draws the fate of each packet from now on, by the fabric's seed. This and
+    /// [`intercept_packets`](Self::intercept_packets) replace each other.
+    ///
+    /// ```
+    /// use mthca_sim::{Fabric, Model, PacketFaults};
+    ///
+    /// let fabric = Fabric::builder().card(Model::Sinai).card(Model::Arbel).seed(7).build()?;
+    /// fabric.disturb_packets(PacketFaults::new().lose(0.01).corrupt(0.001));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn disturb_packets(&self, faults: PacketFaults) {
+        let mut rng = self.runner.lock().rng.fork();
+        self.intercept_packets(move |_| faults.draw(&mut rng));
     }
 
     /// Has `decide` choose the fate of each packet from now on, in place of any earlier closure.

@@ -17,6 +17,8 @@ use super::world::{Hook, World};
 const ROUNDS_PER_STRETCH: usize = 16;
 /// The longest that a stepped fabric goes without calling the service hooks.
 const HOOK_INTERVAL: Duration = Duration::from_millis(10);
+/// Without it, a card that never stops interrupting would stop a stepped fabric's time.
+const INTERRUPT_LATENCY: Duration = Duration::from_micros(1);
 
 pub(super) struct State {
     world: World,
@@ -242,6 +244,10 @@ impl Runner {
             let mut state = self.lock();
             let pause = end.min(state.next_hooks);
             state.run_until(pause, true);
+            if state.slots.iter().any(|slot| slot.interrupted) {
+                let handled = state.now + INTERRUPT_LATENCY;
+                state.run_until(handled, false);
+            }
             let (hooks, interrupted) = state.due_hooks();
             let done = state.now >= end || interrupted && until_interrupt;
             drop(state);

@@ -9,6 +9,7 @@ use super::capture::Capture;
 use super::faults::{Fate, Held, Interceptor};
 use crate::Violation;
 use crate::chip::Chip;
+use crate::chip::faults::flip_a_bit;
 use crate::dma::HostMemory;
 use crate::model::Spec;
 use crate::packet::{Outbox, Packet, Route};
@@ -57,7 +58,7 @@ pub(super) struct World {
     outbox: Outbox,
     /// The copies that the switch has made of one packet.
     relayed: Outbox,
-    rng: fastrand::Rng,
+    pub rng: fastrand::Rng,
 }
 
 impl World {
@@ -153,6 +154,11 @@ impl World {
         }
         if let Fate::Deliver | Fate::Repeat(_) = fate {
             self.arrive(to, packet);
+        }
+        if fate == Fate::Corrupt {
+            let mut damaged = packet.to_vec();
+            flip_a_bit(&mut damaged, &mut self.rng);
+            self.arrive(to, &damaged);
         }
     }
 
