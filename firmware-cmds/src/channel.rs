@@ -20,7 +20,8 @@ const CONTROL: usize = offset_of!(Hcr, control);
 const OUT_PARAM: usize = offset_of!(Hcr, out_param);
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// Beyond this a command is slow: firmware may have crashed, and a late look costs little.
+const SLOW: Duration = Duration::from_millis(5);
 
 /// A card's command register, two mailboxes that the card can reach, and a clock.
 pub trait Bus {
@@ -145,10 +146,10 @@ impl<B: Bus> Channel<B> {
             if waited >= limit {
                 return Err(expired(limit));
             }
-            if waited >= LONGEST_PAUSE && self.bus.has_crashed() {
+            if waited >= SLOW && self.bus.has_crashed() {
                 return Err(Failure::Crashed);
             }
-            self.bus.pause((waited / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            self.bus.pause((waited / 4).clamp(SHORTEST_PAUSE, SLOW).max(waited / 128));
         }
     }
 }

@@ -50,6 +50,8 @@ pub enum Error {
     ResetFailed(Duration),
     #[error("a test interrupt did not arrive within {0:?}")]
     NoInterrupt(Duration),
+    #[error("the card has gone on interrupting for {0:?}, with no event to report")]
+    EndlessInterrupt(Duration),
     #[error(transparent)]
     Command(#[from] CommandError),
     #[error("the port refused management attribute {attribute:#06x} with status {status:#06x}")]

@@ -43,6 +43,8 @@ pub(super) fn routed_kinds(hca: &Hca) -> u64 {
 pub(super) fn dispatch(hca: &Hca, eqe: &Eqe) {
     let queue: QueueEvent = transmute!(eqe.data);
     let number = queue.number.value();
+    let unexpected =
+        || tracing::warn!(kind = ?eqe.kind, eqe.subtype, number, "an unexpected event");
     let event = match eqe.kind {
         EventType::Completion => return hca.watches.with(number, CqWatch::completion_event),
         EventType::CqError => {
@@ -70,8 +72,22 @@ pub(super) fn dispatch(hca: &Hca, eqe: &Eqe) {
                 }
                 Event::QueuePair { number, event }
             }
-            None => return tracing::warn!(?kind, eqe.subtype, "an unexpected event"),
+            None => return unexpected(),
         },
     };
-    hca.subscribers.publish(event);
+    if is_possible(hca, event) { hca.subscribers.publish(event) } else { unexpected() }
+}
+
+/// Whether the card could have what `event` names. Applications index their own tables by it.
+fn is_possible(hca: &Hca, event: Event) -> bool {
+    match event {
+        Event::PortActive { port } | Event::PortDown { port } => {
+            (1..=hca.limits.ports).contains(&port)
+        }
+        Event::CompletionQueueError { number } => hca.profile.cqs.usable().contains(&number),
+        Event::SharedReceiveQueueLow { number } | Event::SharedReceiveQueueError { number } => {
+            hca.profile.srqs.usable().contains(&number)
+        }
+        _ => true,
+    }
 }

@@ -23,6 +23,7 @@ use crate::platform::{Deadline, Interrupt};
 use crate::ring::owned::{Filled, OwnedRing};
 
 const INTERRUPT_DEADLINE: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_millis(1);
 
 /// The event queue exists for as long as this does.
 pub struct EventQueue {
@@ -190,6 +191,7 @@ impl EventQueue {
         queue.routed = kinds;
         hca.dispatch_events();
         prove_interrupt(hca)?;
+        prove_silence(hca)?;
         Ok(queue)
     }
 }
@@ -225,4 +227,17 @@ fn prove_interrupt(hca: &Hca) -> Result<()> {
         }
     }
     Err(Error::NoInterrupt(INTERRUPT_DEADLINE))
+}
+
+/// A card that does not learn that its events were read would keep the service thread spinning.
+fn prove_silence(hca: &Hca) -> Result<()> {
+    let deadline = Deadline::after(hca.platform(), INTERRUPT_DEADLINE);
+    while deadline.remaining().is_some() {
+        hca.platform().pause(SILENCE);
+        if !hca.firmware.interrupt.clear() {
+            return Ok(());
+        }
+        hca.dispatch_events();
+    }
+    Err(Error::EndlessInterrupt(INTERRUPT_DEADLINE))
 }

@@ -49,13 +49,18 @@ impl Firmware {
     pub(super) fn load(platform: Arc<dyn Platform>, model: Model) -> Result<Arc<Self>> {
         let own_memory = if model.is_tavor() { enable_tavor(&platform, model)? } else { 0..0 };
         // Tavor would serve such a bus address from its own memory.
-        let dma = Dma::new(Arc::clone(&platform), own_memory.clone())?;
+        let parts = Dma::new(Arc::clone(&platform), own_memory.clone())
+            .and_then(|dma| Ok((CommandBus::channel(&platform, &dma)?, dma, Signal::new()?)));
+        // With no channel, only a reset can disable Tavor again.
+        let enabled = model.is_tavor().then_some(model);
+        let (channel, dma, interrupt) =
+            parts.inspect_err(|_| _ = reset::leave_idle(&*platform, enabled))?;
         let mut firmware = Self {
             info: FirmwareInfo::default(),
             card_memory: 0..0,
-            channel: Mutex::new(CommandBus::channel(&platform, &dma)?),
+            channel: Mutex::new(channel),
             dma,
-            interrupt: Arc::new(Signal::new()?),
+            interrupt: Arc::new(interrupt),
             failure: OnceLock::new(),
             error_buffer: ErrorBuffer::default(),
             model,

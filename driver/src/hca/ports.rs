@@ -99,7 +99,12 @@ impl Hca {
             }
             _ => port,
         };
-        let before = self.attribute(port, attribute, modifier).ok();
+        let before = match self.attribute(port, attribute, modifier) {
+            // The Set will be refused likewise.
+            Err(Error::Management { .. }) => None,
+            // Its event would be lost, so the manager must ask again.
+            before => Some(before?),
+        };
         let reply: Smp = transmute!(run()?);
         if let (Some(before), status::OK) = (before, reply.header.status_code()) {
             let changes = changes(target, request, before, reply.data);

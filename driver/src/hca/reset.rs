@@ -9,7 +9,7 @@ use mthca_abi::card::pci::{capability, command, config as offsets};
 use mthca_abi::card::registers::{RESET, RESET_VALUE};
 
 use super::Model;
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::platform::{Platform, config};
 
 /// An access this soon after the reset can upset the bridge above the card.
@@ -32,6 +32,8 @@ struct Saved {
 /// Restarts the card, whose firmware a boot ROM or an earlier owner may have left running, and
 /// leaves it decoding memory and mastering the bus.
 pub fn soft_reset(platform: &dyn Platform, model: Model) -> Result<()> {
+    // Or all ones would be saved, and written back if the card returned.
+    wait_until(platform, || answers(platform)).map_err(|_| Error::DeviceFailed(Fault::Gone))?;
     let saved = Saved::read(platform)?;
     let bridge = match (model == Model::Tavor).then(|| platform.save_bridge()) {
         Some(Err(error)) => {
@@ -50,16 +52,15 @@ pub fn soft_reset(platform: &dyn Platform, model: Model) -> Result<()> {
         wait_until(platform, || bridge.answers())?;
         bridge.restore().map_err(Error::system("restore the MT23108's bridge"))?;
     }
-    // The vendor ID would come from vfio-pci's cache. The class comes from the card.
-    let class = || config::read(platform, offsets::CLASS_REVISION);
-    wait_until(platform, || class().is_ok_and(|class: u32| class != !0))?;
+    wait_until(platform, || answers(platform))?;
     saved.restore(platform)
 }
 
 /// Leaves the card with bus mastering off. A `failed` one is reset first, or it would keep its link
 /// up and its firmware running without memory.
 pub fn leave_idle(platform: &dyn Platform, failed: Option<Model>) -> Result<()> {
-    let reset = failed.map_or(Ok(()), |model| soft_reset(platform, model));
+    let reset =
+        failed.filter(|_| answers(platform)).map_or(Ok(()), |model| soft_reset(platform, model));
     reset.and(stop_bus_mastering(platform))
 }
 
@@ -69,6 +70,11 @@ pub fn stop_bus_mastering(platform: &dyn Platform) -> Result<()> {
     config::write(platform, offsets::COMMAND, command::MEMORY)?;
     // The answer to a read comes behind the card's last writes.
     config::read::<u16>(platform, offsets::COMMAND).map(drop)
+}
+
+/// The vendor ID would come from vfio-pci's cache. The class comes from the card.
+fn answers(platform: &dyn Platform) -> bool {
+    config::read(platform, offsets::CLASS_REVISION).is_ok_and(|class: u32| class != !0)
 }
 
 fn wait_until(platform: &dyn Platform, answers: impl Fn() -> bool) -> Result<()> {
