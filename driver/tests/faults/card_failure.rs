@@ -1,0 +1,187 @@
+//! A card that crashes or vanishes under an application.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use mthca::sim::{Card, CardFault, Fabric, Model};
+use mthca::{
+    CompletionQueue, ConnectOptions, Error, Event, Fault, OpenOptions, PollError, Wake, WorkError,
+};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::support::channels::free_buffers;
+use crate::support::*;
+use crate::trial::{GENERATIONS, Trial, seed};
+
+/// How to bring it about, and what the application is told.
+type Failure = (fn(&Card), Fault);
+
+const FAILURES: [Failure; 2] = [
+    (Card::raise_fatal_error, Fault::Catastrophic(1)),
+    (|card| card.set_present(false), Fault::Gone),
+];
+/// Far longer than the test waits for a waiter.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+fn works_again(fabric: &Fabric) {
+    card(fabric, 0).set_present(true);
+    let (mut a, mut b) = Cards::open(fabric).connect();
+    pass_a_message(&mut a, &mut b);
+}
+
+#[test]
+fn under_traffic_there_is_one_event_and_every_buffer_comes_back() {
+    for (&model, (fail, fault)) in Model::ALL.iter().flat_map(|m| FAILURES.map(|f| (m, f))) {
+        Trial::new(model, seed()).named(fault).run(|fabric| {
+            let cards = Cards::open(fabric);
+            let ((mut a, mut b), mut events) = (cards.connect(), cards.a.events().unwrap());
+            let mut pool = a.pd.buffer_pool(64, 4096).unwrap();
+            let mut srq = a.pd.rc_shared_receive_queue(8, 1).unwrap();
+            (0..8).for_each(|tag| srq.post(pool.take().unwrap(), tag).unwrap());
+            // Half of the sends find a receive, and the rest are still trying when the card fails.
+            for tag in 0..16 {
+                a.rx.post(pool.take().unwrap(), 100 + tag).unwrap();
+                a.tx.send(pool.take().unwrap(), tag).unwrap();
+            }
+            (0..8).for_each(|tag| b.post_receive(4096, tag));
+            fabric.advance(A_WHILE);
+
+            fail(&card(fabric, 0));
+            let heard: Vec<_> = std::iter::from_fn(|| events.wait(TIMEOUT)).collect();
+            assert_eq!(heard, [Event::DeviceFatal(fault)]);
+            assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
+            a.tx.send(pool.take().unwrap(), 16).unwrap();
+
+            let mut ended = Vec::new();
+            let last = a.cq.poll_each(99, |done| ended.push((done.tag, done.result)));
+            assert_eq!(last, Err(PollError::DeviceFailed));
+            // Each queue's are in order.
+            ended.sort_by_key(|(tag, _)| *tag >= 100);
+            let end = |tag| (tag, if tag < 8 { Ok(()) } else { Err(WorkError::Cancelled) });
+            assert_eq!(ended, (0..17).chain(100..116).map(end).collect::<Vec<_>>());
+            drop(srq);
+            assert_eq!(free_buffers(&mut pool), 64);
+            assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(cause)) if cause == fault));
+
+            drop((a, b, cards, events, pool));
+            works_again(fabric);
+        });
+    }
+}
+
+fn sleep_on_notifier(mut cq: CompletionQueue) -> mthca::Result<()> {
+    let notifier = cq.notifier()?;
+    while cq.poll_or_arm(Wake::Any)?.is_none() {
+        poll(&mut [PollFd::new(&notifier, PollFlags::IN)], None).unwrap();
+    }
+    Ok(())
+}
+
+#[test]
+fn every_waiter_wakes() {
+    for (model, (fail, fault)) in GENERATIONS.into_iter().zip(FAILURES) {
+        Trial::on_threads(model, seed()).named(fault).run(|fabric| {
+            let cards = Cards::open(fabric);
+            let (device, mut events) = (&cards.a, cards.a.events().unwrap());
+            let [mut any, mut solicited, watched] =
+                [(); 3].map(|()| device.completion_queue(1).unwrap());
+            let (uncabled, mut listener) =
+                (device.port(2).unwrap(), port(device).listen::<mthca::Rc>(1).unwrap());
+            // The peer takes the request and never answers it.
+            let _deaf = port(&cards.b).listen::<mthca::Rc>(1).unwrap();
+            port(&cards.a).set_ip_address([192, 0, 2, 1].into(), TIMEOUT).unwrap();
+            port(&cards.b).set_ip_address([192, 0, 2, 2].into(), TIMEOUT).unwrap();
+            let Parts { qp, .. } = Parts::new(device, |pd, port, cq| pd.rc_queue_pair(port, cq));
+            let options = ConnectOptions::new().timeout(PATIENCE);
+
+            let waiters: [Box<dyn FnOnce() -> mthca::Result<()> + Send>; 7] = [
+                Box::new(move || any.wait(PATIENCE).map(drop)),
+                Box::new(move || solicited.wait_solicited(PATIENCE).map(drop)),
+                Box::new(move || sleep_on_notifier(watched)),
+                Box::new(move || uncabled.wait_active(PATIENCE).map(drop)),
+                Box::new(move || listener.wait(PATIENCE).map(drop)),
+                Box::new(move || qp.start_connecting("192.0.2.2:1", &options)?.wait().map(drop)),
+                Box::new(move || {
+                    loop {
+                        if let Some(Event::DeviceFatal(fault)) = events.wait(PATIENCE) {
+                            return Err(Error::DeviceFailed(fault));
+                        }
+                    }
+                }),
+            ];
+            let (report, results) = mpsc::channel();
+            let threads = waiters.map(|wait| {
+                let report = report.clone();
+                std::thread::spawn(move || report.send(wait()).unwrap())
+            });
+            let early = results.recv_timeout(A_WHILE);
+            assert!(early.is_err(), "{early:?}");
+
+            fail(&card(fabric, 0));
+            for _ in &threads {
+                match results.recv_timeout(TIMEOUT).expect("a waiter is still asleep") {
+                    Err(Error::DeviceFailed(cause)) => assert_eq!(cause, fault),
+                    Err(Error::Poll(PollError::DeviceFailed)) => {}
+                    // The one that asks firmware may be the first to find out.
+                    Err(Error::Command(error)) => assert!(error.failure.is_fatal()),
+                    other => panic!("{other:?}"),
+                }
+            }
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
+            drop((cards, _deaf));
+            works_again(fabric);
+        });
+    }
+}
+
+#[test]
+fn a_card_that_is_gone_is_named_at_the_open_and_holds_up_no_close() {
+    for &model in Model::ALL {
+        Trial::new(model, seed()).run(|fabric| {
+            let (card, clock) = (card(fabric, 0), card(fabric, 1).attach().unwrap());
+            let device = OpenOptions::new().open_simulated(&card).unwrap();
+            card.set_present(false);
+            let start = clock.now();
+            drop(device);
+            assert!(clock.now() - start < Duration::from_secs(1), "in virtual time");
+
+            let opened = OpenOptions::new().open_simulated(&card);
+            assert!(matches!(opened, Err(Error::DeviceFailed(Fault::Gone))), "{opened:?}");
+            drop(clock);
+            works_again(fabric);
+        });
+    }
+}
+
+#[test]
+fn memory_that_cannot_be_unmapped_is_leaked_and_its_owner_gets_a_copy() {
+    for model in GENERATIONS {
+        Trial::new(model, seed()).with_leak().run(|fabric| {
+            let card = card(fabric, 0);
+            let pd = OpenOptions::new().open_simulated(&card).unwrap().protection_domain().unwrap();
+            let mine = b"mine".to_vec();
+            let (place, buffer) = (mine.as_ptr(), pd.register(mine).unwrap());
+            (0..2).for_each(|skip| card.plan_fault(CardFault::UnmappingFails, skip));
+            let copy = buffer.into_vec();
+            assert!(copy == b"mine" && copy.as_ptr() != place);
+            drop(pd);
+            works_again(fabric);
+        });
+    }
+}
+
+#[test]
+fn posted_buffers_never_come_back_if_a_failed_card_cannot_be_cut_off() {
+    for model in GENERATIONS {
+        Trial::new(model, seed()).with_leak().run(|fabric| {
+            let (mut a, _b) = Cards::open(fabric).connect();
+            let mut pool = a.pd.buffer_pool(2, 8).unwrap();
+            a.rx.post(pool.take().unwrap(), 1).unwrap();
+            card(fabric, 0).plan_fault(CardFault::UnmappingFails, 0);
+            card(fabric, 0).raise_fatal_error();
+            assert!(matches!(a.cq.wait(TIMEOUT), Err(Error::Poll(PollError::DeviceFailed))));
+            drop((a.tx, a.rx, a.cq));
+            assert_eq!(free_buffers(&mut pool), 1);
+        });
+    }
+}

@@ -1,0 +1,136 @@
+//! A fault at the first command or mapping, then at the second, and so on to the last.
+
+use std::time::Duration;
+
+use mthca::sim::{CardFault, Fabric, Model, Opcode, Status, Usage};
+use mthca::{CommandFailure, Error, Event, Fault, PortState};
+
+use crate::life::Life;
+use crate::support::*;
+use crate::trial::{GENERATIONS, Trial, seed};
+
+/// Runs `test` with 0 occasions to skip, then 1 and so on, for as long as it says that its fault has
+/// happened.
+fn sweep(model: Model, fault: CardFault, at_least: usize, test: impl Fn(&Fabric, u64) -> bool) {
+    let strikes = |&skip: &u64| {
+        Trial::new(model, seed()).named((fault, skip)).run(|fabric| test(fabric, skip))
+    };
+    let occasions = (0..).take_while(strikes).count();
+    println!("{fault:?} on {model}: {occasions} occasions");
+    assert!(occasions >= at_least);
+}
+
+/// Checks the first error of each life, that no fault goes unreported, and that the card opens again.
+fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool) {
+    let objects = |usage: Usage| (usage.qps, usage.srqs, usage.cqs, usage.mpts);
+    let is_passing = matches!(fault, CardFault::CommandFails | CardFault::MappingFails);
+    for model in GENERATIONS {
+        sweep(model, fault, at_least, |fabric, skip| {
+            let card = &card(fabric, 0);
+            card.plan_fault(fault, skip);
+            let life = Life::begin(card, |retry, before| {
+                let after = card.usage();
+                match retry() {
+                    Ok(_) => assert!(is_passing && objects(after) == objects(before)),
+                    Err(Error::DeviceFailed(cause)) => {
+                        assert!(!is_passing || keeps_memory(cause), "{cause}");
+                        assert_eq!(after.dma_mappings, 0);
+                    }
+                    Err(other) => panic!("{other}"),
+                }
+            });
+            assert_eq!(life.errors.is_empty(), card.pending_faults() == 1);
+            assert!(life.errors.first().is_none_or(names_cause), "{:?}", life.errors);
+            drop(life);
+            let struck = card.pending_faults() == 0;
+            if struck {
+                card.set_present(true);
+                with_manager().open_simulated(card).unwrap();
+            }
+            struck
+        });
+    }
+}
+
+/// Whether the card has refused to let go of a resized ring or of a queue pair that is reset.
+fn keeps_memory(fault: Fault) -> bool {
+    let taking_back = [Opcode::HW2SW_MPT, Opcode::ERR2RST_QP];
+    matches!(fault, Fault::Command(error) if taking_back.contains(&error.command))
+}
+
+fn command_failure(error: &Error) -> Option<CommandFailure> {
+    match error {
+        Error::Command(error) | Error::DeviceFailed(Fault::Command(error)) => Some(error.failure),
+        _ => None,
+    }
+}
+
+#[test]
+fn any_command_can_fail() {
+    sweep_life(CardFault::CommandFails, 150, |error| {
+        command_failure(error) == Some(CommandFailure::Status(Status::InternalError))
+    });
+}
+
+#[test]
+fn any_command_can_stall() {
+    // The command that ends in an event is found out by the next.
+    sweep_life(CardFault::CommandStalls, 150, |error| {
+        matches!(
+            command_failure(error),
+            Some(CommandFailure::TimedOut(_) | CommandFailure::RegisterBusy(_))
+        )
+    });
+}
+
+#[test]
+fn the_card_can_crash_at_any_command() {
+    // Until firmware has said where its error buffer is, a crash is only a silence.
+    sweep_life(CardFault::CrashesAtCommand, 150, |error| {
+        matches!(error, Error::DeviceFailed(Fault::Catastrophic(_)))
+            || matches!(
+                command_failure(error),
+                Some(CommandFailure::Crashed | CommandFailure::TimedOut(_))
+            )
+    });
+}
+
+#[test]
+fn the_card_can_vanish_at_any_command() {
+    sweep_life(CardFault::VanishesAtCommand, 150, |error| {
+        matches!(error, Error::DeviceFailed(Fault::Gone))
+            || command_failure(error) == Some(CommandFailure::CardGone)
+    });
+}
+
+#[test]
+fn any_mapping_can_fail() {
+    sweep_life(CardFault::MappingFails, 5, |error| matches!(error, Error::Pin { .. }));
+}
+
+#[test]
+fn a_port_becomes_active_whichever_of_the_service_loops_commands_fails() {
+    for (model, is_manager) in GENERATIONS.into_iter().zip([true, false]) {
+        sweep(model, CardFault::CommandFails, 5, |fabric, skip| {
+            let open = |index, manages| {
+                let options = with_manager().subnet_manager(manages).early_events(true);
+                options.open_simulated(&card(fabric, index)).unwrap()
+            };
+            let (device, peer) = (open(0, is_manager), open(1, !is_manager));
+            card(fabric, 0).plan_fault(CardFault::CommandFails, skip);
+            let mut events = device.events().unwrap();
+            let heard: Vec<_> = std::iter::from_fn(|| events.wait(TIMEOUT))
+                .take_while(|event| *event != Event::PortActive { port: 1 })
+                .collect();
+            if card(fabric, 0).pending_faults() == 1 {
+                return false;
+            }
+            fabric.advance(Duration::from_secs(20));
+            for device in [&device, &peer] {
+                assert_eq!(port(device).info().unwrap().state, PortState::Active);
+            }
+            assert!(heard.contains(&Event::LidChanged { port: 1 }), "{heard:?}");
+            true
+        });
+    }
+}

@@ -1,0 +1,105 @@
+//! A card's life with one object of each kind, for a fault to fall anywhere in.
+
+use std::any::Any;
+use std::net::Ipv6Addr;
+
+use mthca::sim::{Card, Usage};
+use mthca::{Device, Endpoint, Error, Path, ProtectionDomain, Result, access};
+
+use crate::support::with_manager;
+
+type Object = Box<dyn Any>;
+type Maker = fn(&Device, &ProtectionDomain) -> Result<Object>;
+
+/// Large enough for a DMA mapping of its own.
+const LARGE: usize = (1 << 20) + 1;
+
+const MAKERS: [Maker; 9] = [
+    |_, pd| keep((pd.buffer(8)?, pd.buffer_pool(4, 8)?)),
+    |_, pd| keep(pd.region(LARGE, access::Windows)?),
+    |_, pd| {
+        let refused = |refused: mthca::Refused<Vec<u8>, Error>| {
+            assert_eq!(refused.returned, b"mine");
+            refused.error
+        };
+        keep(pd.register(b"mine".to_vec()).map_err(refused)?)
+    },
+    |_, pd| keep(pd.window()?),
+    |device, _| {
+        let mut cq = device.completion_queue(8)?;
+        cq.resize(40_000)?;
+        keep(cq)
+    },
+    |device, pd| {
+        let (port, cq) = (device.port(1)?, device.completion_queue(256)?);
+        let mut srq = pd.rc_shared_receive_queue(4, 1)?;
+        srq.post(pd.buffer(8)?, 1)?;
+        srq.arm(1)?;
+        let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
+        let peer = Endpoint { lid: 9, gid: port.info()?.gid, queue_pair: 0x99, psn: 0 };
+        let (tx, rx) = qp.connect(peer)?;
+        tx.set_alternate_path(&port, &Path::to(10))?;
+        keep((tx, rx))
+    },
+    |device, pd| {
+        let qp = pd.uc_queue_pair(&device.port(1)?, &device.completion_queue(256)?).build()?;
+        let peer = Endpoint { lid: 9, gid: Ipv6Addr::UNSPECIFIED, queue_pair: 0x99, psn: 0 };
+        let (tx, rx) = qp.connect(peer)?;
+        tx.drain()?;
+        tx.resume()?;
+        tx.fail()?;
+        keep(tx.reset(rx)?)
+    },
+    |device, pd| {
+        let qp = pd.ud_queue_pair(&device.port(1)?, &device.completion_queue(256)?).build()?;
+        let (tx, mut rx) = qp.activate()?;
+        rx.post(pd.buffer(8)?, 1)?;
+        rx.attach("ff12::1".parse().unwrap())?;
+        keep((tx, rx))
+    },
+    |device, pd| {
+        let port = device.port(1)?;
+        keep((
+            port.gids()?,
+            port.pkeys()?,
+            port.counters()?,
+            pd.address_handle(&port, &Path::to(9))?,
+        ))
+    },
+];
+
+fn keep(object: impl Any) -> Result<Object> {
+    Ok(Box::new(object))
+}
+
+/// An open card and its objects. Dropping it closes the card.
+pub struct Life {
+    pub errors: Vec<Error>,
+    pub objects: Vec<Object>,
+}
+
+impl Life {
+    /// Opens the card and makes the objects. After each that fails, `failed` gets a way to try
+    /// again, and what the card held before.
+    pub fn begin(card: &Card, failed: impl Fn(&dyn Fn() -> Result<Object>, Usage)) -> Self {
+        let mut life = Self { errors: Vec::new(), objects: Vec::new() };
+        let opened = with_manager().open_simulated(card);
+        let (pd, device) = match opened.and_then(|device| Ok((device.protection_domain()?, device)))
+        {
+            Ok(opened) => opened,
+            Err(error) => return Self { errors: vec![error], ..life },
+        };
+        for make in MAKERS {
+            let before = card.usage();
+            match make(&device, &pd) {
+                Ok(object) => life.objects.push(object),
+                Err(error) => {
+                    life.errors.push(error);
+                    failed(&|| make(&device, &pd), before);
+                }
+            }
+        }
+        life.objects.push(Box::new(device));
+        life
+    }
+}

@@ -1,0 +1,12 @@
+//! The driver on a card and a wire that misbehave.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod card_failure;
+mod every_call;
+mod garbage;
+mod life;
+mod packets;
+mod soak;
+mod trial;
