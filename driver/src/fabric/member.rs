@@ -1,13 +1,13 @@
 //! A port's [`Node`], shared between the service loop and the application's threads.
 
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 use std::time::Duration;
 
 use super::node::Node;
 use super::promise::block_on;
 use crate::error::{Error, Result};
-use crate::hca::Hca;
+use crate::hca::{Hca, wake_all};
 use crate::platform::sync::lock;
 use crate::verbs::Port;
 
@@ -42,7 +42,7 @@ impl Member {
         }
         let wakers = std::mem::take(&mut node.local.wakers);
         drop(guard);
-        wakers.into_iter().for_each(Waker::wake);
+        wake_all(wakers);
         Some(result)
     }
 

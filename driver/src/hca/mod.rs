@@ -46,6 +46,7 @@ pub use self::qp::{HardwareQp, QpNumber};
 pub use self::queue_memory::QueueShape;
 pub use self::srq::HardwareSrq;
 use self::tasks::Tasks;
+pub use self::tasks::wake_all;
 pub use self::window::HardwareWindow;
 use crate::error::Result;
 use crate::platform::{Doorbells, Platform};

@@ -4,6 +4,7 @@
 //! loop calls one, once it has let go of every lock that such a call could want.
 
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -38,7 +39,7 @@ impl Tasks {
         lock(&self.state).is_stepping = true;
         let result = step();
         let State { due, .. } = mem::take(&mut *lock(&self.state));
-        due.into_iter().for_each(Waker::wake);
+        wake_all(due);
         result
     }
 }
@@ -64,5 +65,13 @@ impl Waiter {
     pub fn forget(&self) {
         let earlier = lock(&self.0).take();
         drop(earlier);
+    }
+}
+
+/// One that panics takes neither the others nor the service loop with it.
+pub fn wake_all(wakers: Vec<Waker>) {
+    for waker in wakers {
+        // The panic hook has reported it.
+        let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
     }
 }

@@ -235,6 +235,7 @@ impl Parts {
                 credits: Credits::new(settings.receives, peer.credits.get()),
                 outgoing: Outgoing::new(capacity.send_depth, cutter),
                 incoming: Incoming::new(settings.receives, settings.message_len),
+                has_gap: false,
             },
             domain: settings.domain,
             port: settings.port,

@@ -96,12 +96,15 @@ impl RegistrationCache {
     /// A buffer over `memory`, to send or write from.
     ///
     /// # Safety
-    /// - `memory` must be initialised, and stay valid until the buffer is dropped. A transfer whose
-    ///   future is dropped keeps its buffer until a [`flush`](super::Channel::flush).
+    /// - `memory` must be initialised, and stay valid until the buffer is dropped. A transfer that
+    ///   has timed out or been dropped keeps its buffer until a [`flush`](super::Channel::flush) has
+    ///   ended other than by its timeout, or the channel is dropped.
+    /// - If the card fails and the buffer does not come back, it may have been leaked because the
+    ///   card can still reach it. `memory` must then be leaked too.
     /// - Meanwhile nothing may write it: not the application, not through the buffer, and not a peer
     ///   to whom the buffer is exposed.
-    /// - Its pages must be [invalidated](Self::invalidate) before they are unmapped, unless the cache
-    ///   is used no more.
+    /// - It must be [invalidated](Self::invalidate) before it is freed, reallocated, unmapped or
+    ///   discarded by `madvise`, unless the cache is used no more.
     ///
     /// # Errors
     /// [`Error::Exhausted`] if the budget is all in use or the card has no key left,

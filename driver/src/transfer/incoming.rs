@@ -24,6 +24,10 @@ impl Incoming {
 
     /// Takes a part, or says what is wrong with it.
     pub fn add(&mut self, part: Buffer, is_last: bool) -> Result<(), &'static str> {
+        // Nothing else would bound a message's parts.
+        if part.is_empty() && !is_last {
+            return Err("an empty part");
+        }
         self.arrived += part.len() as u64;
         if self.arrived > self.longest.into() {
             return Err("a message beyond our limit");

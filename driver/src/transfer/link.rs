@@ -18,6 +18,8 @@ pub struct Link {
     pub credits: Credits,
     pub outgoing: Outgoing,
     pub incoming: Incoming,
+    /// Once a receive has failed, no later one is believed: its message would lack a part.
+    pub has_gap: bool,
 }
 
 impl Link {
@@ -79,8 +81,13 @@ impl Link {
     }
 
     fn pass_on(&mut self, done: Completion) -> Result<(), TransferError> {
-        let is_receive = self.release(&done);
-        match done.result {
+        let is_receive =
+            matches!(done.kind, CompletionKind::Receive | CompletionKind::WriteReceived);
+        if !is_receive {
+            self.outgoing.complete(&done);
+        }
+        let passed = match done.result {
+            _ if is_receive && self.has_gap => Ok(()),
             Ok(()) if is_receive => self.receive(done),
             Ok(()) => Ok(()),
             Err(WorkError::Flushed) if self.connection.is_open() => Err(TransferError::Stopped),
@@ -90,17 +97,9 @@ impl Link {
                 Err(TransferError::BadPeer("a part beyond our limit"))
             }
             Err(error) => Err(TransferError::Aborted(error)),
-        }
-    }
-
-    /// Tells the transfers of it, unless it is a receive, and says whether it is.
-    fn release(&mut self, done: &Completion) -> bool {
-        let is_receive =
-            matches!(done.kind, CompletionKind::Receive | CompletionKind::WriteReceived);
-        if !is_receive {
-            self.outgoing.complete(done);
-        }
-        is_receive
+        };
+        self.has_gap |= is_receive && passed.is_err();
+        passed
     }
 
     fn receive(&mut self, done: Completion) -> Result<(), TransferError> {
@@ -127,13 +126,10 @@ impl Link {
         for _ in 0..most {
             match self.cq.poll() {
                 Ok(None) => break,
-                // Nothing that a lying peer has sent since is believed.
-                Ok(Some(done)) if matches!(cause, TransferError::BadPeer(_)) => {
-                    _ = self.release(&done)
-                }
                 // The other queue's flush may have come before the failure that caused it.
                 Ok(Some(done)) => match (cause, self.pass_on(done)) {
                     (TransferError::Stopped, Err(found @ TransferError::Aborted(_)))
+                    | (_, Err(found @ TransferError::Aborted(WorkError::BadCompletion)))
                     | (_, Err(found @ TransferError::BadPeer(_))) => cause = found,
                     _ => {}
                 },

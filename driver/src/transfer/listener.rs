@@ -15,8 +15,8 @@ use crate::verbs::Rc;
 /// Requests that have been accepted, and that the peers have yet to confirm.
 const MOST_OPENING: usize = 64;
 
-/// Accepts every peer that asks for a channel. One that is slow, fails or speaks something else holds
-/// up no other, and is not reported.
+/// Accepts every peer that asks for a channel, up to 64 at a time. One that is slow, fails or speaks
+/// something else holds up no other, and is not reported.
 pub struct ChannelListener {
     listener: Listener<Rc>,
     opening: Vec<Opening>,

@@ -5,6 +5,8 @@ use crate::verbs::{Buffer, BufferList};
 
 /// A [`Buffer`], an array of them or a [`BufferList`], which the card reads where they lie. Or plain
 /// bytes, such as `&[u8]`, `&str` or `Vec<u8>`, which are copied a few KiB at a time.
+///
+/// Only buffers come back from a transfer. Lend a vector that is to be tried again after a refusal.
 pub trait Source: Giving {}
 
 pub(super) mod sealed {

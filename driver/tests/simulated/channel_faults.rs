@@ -1,7 +1,10 @@
 //! Channels whose peer, link or card goes wrong, and what they put on the wire.
 
+use std::mem::offset_of;
+
 use mthca::transfer::TransferError;
 use mthca::{BufferList, ConnectOptions, PollError, Request, WorkError, access};
+use mthca_abi::card::cq::Cqe;
 
 use crate::support::channels::*;
 use crate::support::*;
@@ -63,13 +66,14 @@ fn a_peer_that_breaks_the_protocol_is_named_and_cut_off() {
     const LAST: u32 = PART | 1 << 30;
     // Each send's length and immediate data, the messages that count, and the complaint.
     type Case = (&'static [(usize, Option<u32>)], usize, &'static str);
-    let cases: [Case; 7] = [
+    let cases: [Case; 8] = [
         (&[(1, None)], 0, "no header"),
         (&[(1, Some(LAST | 1 << 20))], 0, "an unknown header"),
         (&[(0, Some(0))], 0, "an unknown header"),
         (&[(1, Some(LAST)), (1, Some(LAST | 1))], 1, "credits that it did not owe"),
         (&[(1, Some(LAST)); 4], 3, "more than it had credits for"),
         (&[(100, Some(PART)), (51, Some(PART))], 0, "a message beyond our limit"),
+        (&[(0, Some(PART))], 0, "an empty part"),
         (&[(101, Some(LAST))], 0, "a part beyond our limit"),
     ];
     stepped(|fabric| {
@@ -94,6 +98,31 @@ fn a_peer_that_breaks_the_protocol_is_named_and_cut_off() {
             assert_eq!(channel.receive().wait(TIMEOUT), Err(TransferError::BadPeer(complaint)));
             assert!(connection.wait_closed(TIMEOUT).unwrap());
         }
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn nothing_behind_a_part_with_an_impossible_completion_is_delivered() {
+    stepped(|fabric| {
+        let (mut a, mut b) = Cards::open(fabric).channels(cramped);
+        a.channel.send("whole").wait(TIMEOUT).unwrap();
+        a.channel.send(&[1; 701]).wait(TIMEOUT).unwrap();
+        fabric.advance(A_WHILE);
+
+        // The channel's is the one completion queue whose second entry is of a full part.
+        let (card, at) = (card(fabric, 1), (size_of::<Cqe>() + offset_of!(Cqe, byte_count)) as u64);
+        let mut keys = (0..4096).filter_map(|number| Some(card.cq_context(number)?.key.get()));
+        let key = keys.find(|&key| {
+            let mut len = [0; 4];
+            card.read_region(key, at, &mut len).is_ok() && len == 700u32.to_be_bytes()
+        });
+        // SAFETY: the entry is the card's to write, and nothing is polling meanwhile.
+        unsafe { card.write_region(key.unwrap(), at, &[0xff; 4]) }.unwrap();
+
+        assert_eq!(b.message(), b"whole");
+        let lie = TransferError::Aborted(WorkError::BadCompletion);
+        assert_eq!(b.channel.receive().wait(TIMEOUT), Err(lie));
     });
 }
 

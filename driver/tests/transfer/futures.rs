@@ -2,7 +2,10 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Wake, Waker};
 
 use mthca::transfer::{Descriptor, TransferError};
 use mthca::{Event, QueuePairEvent, access};
@@ -105,5 +108,34 @@ fn a_dropped_transfer_that_has_not_begun_never_does() {
         assert_eq!(b.message(), b"first");
         assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 4);
         assert_eq!(b.message(), b"last");
+    });
+}
+
+#[test]
+fn a_waker_that_panics_holds_up_nobody_else() {
+    struct Panicking(AtomicU32);
+
+    impl Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+            panic!("on purpose");
+        }
+    }
+
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.channels(|builder| builder);
+        let mut listener = b.pd.channel(&port(&cards.b)).listen(SERVICE).unwrap();
+        let task = Arc::new(Panicking(AtomicU32::new(0)));
+        let waker = Waker::from(Arc::clone(&task));
+        let context = &mut Context::from_waker(&waker);
+        assert!(pin!(b.channel.receive()).poll(context).is_pending());
+        assert!(pin!(listener.accept()).poll(context).is_pending());
+
+        a.channel.send("x").wait(TIMEOUT).unwrap();
+        let opening = a.pd.channel(&port(&cards.a)).connect(address_of(&cards.b)).unwrap();
+        let pause = || cards.b.block_on(A_WHILE, std::future::pending::<()>()).unwrap();
+        assert!((0..200).map(|_| pause()).any(|_| task.0.load(Relaxed) == 2));
+        assert!(listener.wait(TIMEOUT).unwrap().is_some() && opening.wait().is_ok());
+        assert_eq!(b.message(), b"x");
     });
 }
