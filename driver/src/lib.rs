@@ -80,6 +80,10 @@ pub use self::verbs::{
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/simulator.md")]
+struct SimulatorPage;
+
 // A buffer is one pointer, and the halves of a queue pair can go to different threads.
 static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);
 static_assertions::assert_impl_all!(SendQueue<Rc>: Send);

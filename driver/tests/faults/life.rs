@@ -14,7 +14,7 @@ type Maker = fn(&Device, &ProtectionDomain) -> Result<Object>;
 /// Large enough for a DMA mapping of its own.
 const LARGE: usize = (1 << 20) + 1;
 
-const MAKERS: [Maker; 9] = [
+const MAKERS: [Maker; 10] = [
     |_, pd| keep((pd.buffer(8)?, pd.buffer_pool(4, 8)?)),
     |_, pd| keep(pd.region(LARGE, access::Windows)?),
     |_, pd| {
@@ -25,6 +25,7 @@ const MAKERS: [Maker; 9] = [
         keep(pd.register(b"mine".to_vec()).map_err(refused)?)
     },
     |_, pd| keep(pd.window()?),
+    |_, pd| keep(pd.expose(pd.buffer(8)?, access::Write)?),
     |device, _| {
         let mut cq = device.completion_queue(8)?;
         cq.resize(40_000)?;

@@ -85,7 +85,7 @@ impl Trial {
         report.fabric = None;
         // The kernel lists a thread for a moment after it has been joined.
         let start = Instant::now();
-        while held() != before && start.elapsed() < TIMEOUT {
+        while held().1 != before.1 && start.elapsed() < TIMEOUT {
             std::thread::sleep(Duration::from_millis(1));
         }
         assert_eq!(held(), before, "descriptors and threads");
@@ -150,4 +150,10 @@ impl Drop for Report<'_> {
             println!("failed: {}", self.name);
         }
     }
+}
+
+#[test]
+#[should_panic = "descriptors and threads"]
+fn a_descriptor_that_stays_open_fails_its_trial() {
+    Trial::new(Model::Sinai, seed()).run(|_| fs::File::open("/dev/null").unwrap());
 }
