@@ -2,18 +2,13 @@
 
 use std::collections::HashMap;
 use std::mem::offset_of;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::Number;
 use mthca_abi::card::command::Hcr;
 use mthca_abi::card::cq::{self, CqContext, CqFlags, RingSize};
-use mthca_abi::card::doorbell::{
-    self, ArmCommand, ArmDoorbell, ArmRequest, RecordKind, RecordOwner,
-};
+use mthca_abi::card::doorbell::{ArmCommand, RecordKind};
 use mthca_abi::card::registers::HCR;
-use mthca_abi::card::tavor::{ARM_WITHOUT_INDEX, CqCommand, CqDoorbell, CqRequest};
 use mthca_firmware_cmds::commands::{DisableCq, EnableCq, ResizeCq};
 
 use super::doorbell_records::RecordLease;
@@ -25,11 +20,13 @@ use crate::platform::Signal;
 use crate::platform::sync::lock;
 use crate::ring::Bell;
 use crate::ring::alerts::{Alert, Alerts};
+use crate::ring::arming::{self, Sequence};
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
 
 pub struct HardwareCq {
     pub watch: Arc<CqWatch>,
-    arm_record: RecordLease,
+    arm_bell: Bell,
+    _arm_record: RecordLease,
     consumer_record: RecordLease,
     memory: Mutex<QueueMemory>,
     id: Id,
@@ -37,11 +34,11 @@ pub struct HardwareCq {
 }
 
 /// What the service loop knows of a completion queue. It keeps nothing on the card alive.
+#[derive(Default)]
 pub struct CqWatch {
     pub alerts: Arc<Alerts>,
     pub waiter: Waiter,
-    /// The card ignores an arm request unless it has this, which each event advances.
-    sequence: AtomicU8,
+    sequence: Sequence,
     /// Made at the first sleep, so that a queue which is only polled takes no descriptor.
     wake: Mutex<Option<Arc<Signal>>>,
 }
@@ -94,8 +91,9 @@ impl HardwareCq {
         let watch = hca.watches.add(number);
         let enabled = hca.firmware.run(&EnableCq { number, context: &context });
         enabled.inspect_err(|_| hca.watches.remove(number))?;
-        let hca = Arc::clone(hca);
-        Ok((Self { watch, arm_record, consumer_record, memory: Mutex::new(memory), id, hca }, ring))
+        let (arm_bell, memory, hca) = (arm_record.bell(), Mutex::new(memory), Arc::clone(hca));
+        let _arm_record = arm_record;
+        Ok((Self { watch, arm_bell, _arm_record, consumer_record, memory, id, hca }, ring))
     }
 
     pub fn number(&self) -> u32 {
@@ -118,33 +116,9 @@ impl HardwareCq {
     }
 
     /// Asks for one event at the next completion. Poll afterwards for those that came before.
-    ///
-    /// A request made while the last one's event is on its way is lost, so arm again after every
-    /// wake-up.
     pub fn arm(&self, consumer_index: u32, command: ArmCommand) {
-        let (cq, doorbells) = (self.number(), &self.hca.doorbells);
-        if self.hca.model.is_tavor() {
-            let command = if command == ArmCommand::Any {
-                CqCommand::ArmAny
-            } else {
-                CqCommand::ArmSolicited
-            };
-            let request = CqRequest::pack(cq, command);
-            doorbells.ring::<{ doorbell::CQ }>(CqDoorbell {
-                request,
-                parameter: ARM_WITHOUT_INDEX.into(),
-            });
-            // Tavor is given no index. A read makes sure that it has seen the request, and that we
-            // see what it completed before.
+        arming::arm(&self.arm_bell, &self.watch.sequence, consumer_index, command, || {
             self.hca.platform().read_register(HCR + offset_of!(Hcr, control));
-            return;
-        }
-        let sequence = self.watch.sequence.load(Acquire) % 4;
-        self.arm_record
-            .set(consumer_index, RecordOwner::new().with_sequence(sequence).with_command(command));
-        doorbells.ring::<{ doorbell::CQ }>(ArmDoorbell {
-            request: ArmRequest::new().with_cq(cq).with_sequence(sequence).with_command(command),
-            consumer_index: consumer_index.into(),
         });
     }
 }
@@ -177,8 +151,7 @@ impl CqWatch {
     }
 
     pub(super) fn completion_event(&self) {
-        self.sequence.fetch_add(1, Release);
-        self.wake();
+        self.sequence.advance(|| self.wake());
     }
 
     pub(super) fn alert(&self, alert: Alert) {
@@ -189,8 +162,7 @@ impl CqWatch {
 
 impl Watches {
     fn add(&self, number: u32) -> Arc<CqWatch> {
-        let (alerts, waiter, wake) = Default::default();
-        let watch = Arc::new(CqWatch { alerts, waiter, sequence: AtomicU8::new(1), wake });
+        let watch = Arc::new(CqWatch::default());
         lock(&self.0).insert(number, Arc::clone(&watch));
         watch
     }

@@ -96,14 +96,9 @@ impl RecordLease {
     }
 
     pub fn restart(&self) {
-        self.set(0, RecordOwner::new());
-    }
-
-    /// Sets the counter, and whatever of `owner` is not the record's kind or number.
-    pub fn set(&self, counter: u32, owner: RecordOwner) {
         if let Some((_, record)) = &self.taken {
-            let owner = owner.with_kind(self.kind).with_number(self.number);
-            record.replace(doorbell::Record { counter: counter.into(), owner });
+            let owner = RecordOwner::new().with_kind(self.kind).with_number(self.number);
+            record.replace(doorbell::Record { counter: 0.into(), owner });
         }
     }
 

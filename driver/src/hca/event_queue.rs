@@ -20,7 +20,7 @@ use super::{Hca, dispatch};
 use crate::error::{Error, Result};
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Interrupt};
-use crate::ring::owned::{Filled, OwnedRing};
+use crate::ring::owned::OwnedRing;
 
 const INTERRUPT_DEADLINE: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_millis(1);
@@ -63,12 +63,12 @@ impl Hca {
             return;
         };
         reader.acknowledge(self);
-        // A lap at most. If more is waiting, arming interrupts again at once.
-        for _ in 0..reader.ring.count() {
-            let Some(dwords) = reader.ring.peek().map(Filled::dwords) else { break };
-            if reader.ring.release().is_multiple_of(SPARE_ENTRIES) {
-                reader.report_position(self);
-            }
+        let (registers, count) = (reader.registers, reader.ring.count());
+        let report = |position| match registers {
+            Some((_, consumer)) => self.platform().write_register(consumer, position),
+            None => self.ring_eq(EqCommand::SetConsumer, position % count),
+        };
+        reader.ring.drain(SPARE_ENTRIES, report, |dwords| {
             let event: Eqe = transmute!(dwords);
             if self.model.is_tavor() && event.kind == EventType::Completion {
                 // Or that completion queue would never fire again.
@@ -76,8 +76,8 @@ impl Hca {
                 self.ring_eq(EqCommand::DisarmCq, queue.number.value());
             }
             handle(&event);
-        }
-        reader.report_position(self);
+        });
+        // If more is waiting, this interrupts again at once.
         reader.arm(self);
     }
 
@@ -118,13 +118,6 @@ impl EventReader {
         if hca.model.is_tavor() {
             let causes = platform.read_register(TAVOR_EVENT_CAUSE + EVENT_CAUSE_LOW);
             platform.write_register(TAVOR_EVENT_CAUSE_CLEAR + EVENT_CAUSE_LOW, causes);
-        }
-    }
-
-    fn report_position(&self, hca: &Hca) {
-        match self.registers {
-            Some((_, consumer)) => hca.platform().write_register(consumer, self.ring.position()),
-            None => hca.ring_eq(EqCommand::SetConsumer, self.ring.position() % self.ring.count()),
         }
     }
 

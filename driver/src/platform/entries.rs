@@ -8,9 +8,9 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::DmaMemory;
+use super::sync::{AtomicU32, AtomicU64};
 
 /// A ring of entries of at least `MIN` bytes each. Their number and size are powers of two.
 #[derive(Clone)]

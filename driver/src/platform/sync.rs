@@ -1,6 +1,7 @@
 //! The primitives that the rings are built from. loom-tests puts loom's in their place.
 
 pub use std::sync::atomic::{AtomicPtr, AtomicU32};
+pub(super) use std::sync::atomic::{AtomicU64, fence};
 pub use std::sync::{Arc, Mutex};
 use std::sync::{MutexGuard, PoisonError};
 

@@ -4,6 +4,7 @@
 //! `platform::{sync, Entries, Entry, Record, Doorbells}` and `error::PollError`.
 
 pub mod alerts;
+pub mod arming;
 pub mod completion;
 pub mod cqes;
 pub mod inbox;

@@ -73,6 +73,24 @@ impl OwnedRing {
         position.wrapping_add(1)
     }
 
+    /// Gives back and handles what the card has written, but a lap at most. Has `report` tell the
+    /// card the consumer index every `spare` entries, and at the end.
+    pub fn drain(
+        &mut self,
+        spare: u32,
+        report: impl Fn(u32),
+        mut handle: impl FnMut([u32; ENTRY_SIZE / 4]),
+    ) {
+        for _ in 0..self.count() {
+            let Some(dwords) = self.peek().map(Filled::dwords) else { break };
+            if self.release().is_multiple_of(spare) {
+                report(self.position);
+            }
+            handle(dwords);
+        }
+        report(self.position);
+    }
+
     /// How many entries the card has written that are not yet released.
     pub fn pending(&self) -> u32 {
         let written = |&distance: &u32| self.filled(self.position.wrapping_add(distance)).is_some();

@@ -174,12 +174,14 @@ impl CompletionQueue {
         &mut self,
         waker: &Waker,
     ) -> Poll<Result<Completion, PollError>> {
-        if let Some(completion) = self.poll()? {
-            return Poll::Ready(Ok(completion));
-        }
-        self.shared.hardware.watch.waiter.register(waker, &self.shared.context.hca.tasks);
-        self.arm(Wake::Any);
-        self.poll().transpose().map_or(Poll::Pending, Poll::Ready)
+        let SharedCq { hardware, context, .. } = &*self.shared;
+        let listen = || {
+            hardware.watch.waiter.register(waker, &context.hca.tasks);
+            Ok(())
+        };
+        let arm = |index| hardware.arm(index, ArmCommand::Any);
+        let polled = self.ring.poll_or_arm(Completion::new, listen, arm);
+        polled.transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// A descriptor for an event loop to watch, together with [`poll_or_arm`](Self::poll_or_arm).
@@ -207,13 +209,9 @@ impl CompletionQueue {
     /// # Errors
     /// As for [`wait`](Self::wait).
     pub fn poll_or_arm(&mut self, wake: Wake) -> Result<Option<Completion>> {
-        if let Some(completion) = self.poll()? {
-            return Ok(Some(completion));
-        }
-        // Whatever comes after the clearing is either found by the poll or raises the signal.
-        self.notifier()?.0.clear();
-        self.arm(wake);
-        Ok(self.poll()?)
+        let hardware = &self.shared.hardware;
+        let listen = || hardware.watch.signal().map(|signal| _ = signal.clear());
+        self.ring.poll_or_arm(Completion::new, listen, |index| hardware.arm(index, wake.command()))
     }
 
     fn sleep(&mut self, wake: Wake, timeout: Duration) -> Result<Option<Completion>> {
@@ -237,11 +235,16 @@ impl CompletionQueue {
 
     /// Asks for an interrupt at the next completion.
     pub(crate) fn arm(&mut self, wake: Wake) {
-        let command = match wake {
-            Wake::Any => ArmCommand::Any,
-            Wake::Solicited => ArmCommand::Solicited,
-        };
-        self.shared.hardware.arm(self.ring.synchronize(), command);
+        self.shared.hardware.arm(self.ring.synchronize(), wake.command());
+    }
+}
+
+impl Wake {
+    fn command(self) -> ArmCommand {
+        match self {
+            Self::Any => ArmCommand::Any,
+            Self::Solicited => ArmCommand::Solicited,
+        }
     }
 }
 
