@@ -1,5 +1,8 @@
-//! The driver's rings, compiled from their own source against loom's primitives, and a card that
-//! runs as a thread. The models are in `tests/`.
+//! The driver's rings and barriers, compiled from their own source against loom's primitives, and a
+//! card that runs as a thread. The models are in `tests/`.
+//!
+//! No thread spins. Each makes a fixed number of attempts, and [`rig::finish`] then runs what is
+//! left on one thread, so that every schedule ends with every request accounted for.
 
 #![allow(missing_docs, reason = "the rings are private to the driver")]
 #![allow(clippy::new_without_default, reason = "likewise")]
@@ -7,14 +10,34 @@
 pub mod card;
 #[path = "../../driver/src/error/poll.rs"]
 pub mod error;
+pub mod host;
+pub mod mutant;
 pub mod platform;
+pub mod rig;
 #[path = "../../driver/src/ring/mod.rs"]
 pub mod ring;
+
+use loom::thread::{self, JoinHandle};
 
 /// Runs `model` under every schedule with up to `preemptions` forced thread switches.
 pub fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 10_000;
-    builder.check(model);
+    builder.check(move || {
+        platform::sync::forget_atomics();
+        model();
+    });
+}
+
+/// Runs `step` `times` times on a thread of its own, and hands the value back when joined.
+pub fn repeat<T: 'static>(
+    mut value: T,
+    times: u32,
+    step: impl Fn(&mut T) + 'static,
+) -> JoinHandle<T> {
+    thread::spawn(move || {
+        (0..times).for_each(|_| step(&mut value));
+        value
+    })
 }

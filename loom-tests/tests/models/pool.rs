@@ -9,15 +9,25 @@ use mthca_loom_tests::check;
 use mthca_loom_tests::ring::pool::{Lent, Pool};
 
 /// loom reports a race on the cell, and a leak of the `Arc`.
-type Value = (UnsafeCell<u32>, Arc<()>);
-
-fn pool_of_two() -> Pool<Value> {
-    Pool::new([1, 2].map(|n| (UnsafeCell::new(n), Arc::new(()))))
+struct Value {
+    number: UnsafeCell<u32>,
+    _alive: Arc<()>,
 }
 
-fn add(value: &mut Lent<Value>, amount: u32) -> u32 {
+/// Freeing it counts as a write.
+impl Drop for Value {
+    fn drop(&mut self) {
+        add(self, 0);
+    }
+}
+
+fn pool_of_two() -> Pool<Value> {
+    Pool::new([1, 2].map(|n| Value { number: UnsafeCell::new(n), _alive: Arc::new(()) }))
+}
+
+fn add(value: &mut Value, amount: u32) -> u32 {
     // SAFETY: a lent value has one owner, which is what loom checks here.
-    value.0.with_mut(|number| unsafe {
+    value.number.with_mut(|number| unsafe {
         *number += amount;
         *number
     })
@@ -46,11 +56,11 @@ fn each_value_comes_back_once_with_its_writes() {
 #[test]
 fn values_are_freed_whether_they_or_the_pool_go_first() {
     check(3, || {
-        let alive = Arc::new(());
-        let mut pool = Pool::new([1, 2].map(|n| (UnsafeCell::new(n), alive.clone())));
-        let thread = use_and_drop_elsewhere(&mut pool);
+        let mut pool = pool_of_two();
+        let threads = [use_and_drop_elsewhere(&mut pool), use_and_drop_elsewhere(&mut pool)];
+        // loom does not try the other threads first unless it is asked to.
+        thread::yield_now();
         drop(pool);
-        thread.join().unwrap();
-        assert_eq!(Arc::strong_count(&alive), 1);
+        assert_eq!(threads.map(|thread| thread.join().unwrap()), [12, 11]);
     });
 }
