@@ -17,7 +17,14 @@ pub mod rig;
 #[path = "../../driver/src/ring/mod.rs"]
 pub mod ring;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use loom::thread::{self, JoinHandle};
+
+thread_local! {
+    static SEEN: RefCell<BTreeMap<&'static str, bool>> = RefCell::default();
+}
 
 /// Runs `model` under every schedule with up to `preemptions` forced thread switches.
 pub fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
@@ -28,6 +35,15 @@ pub fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
         platform::sync::forget_atomics();
         model();
     });
+    for (what, seen) in SEEN.take() {
+        assert!(seen, "in no schedule {what}");
+    }
+}
+
+/// Fails the model unless `happened` is true in some schedule. loom's search skips some orders, so
+/// a model says which ones it is there for.
+pub fn sometimes(what: &'static str, happened: bool) {
+    SEEN.with_borrow_mut(|seen| *seen.entry(what).or_default() |= happened);
 }
 
 /// Runs `step` `times` times on a thread of its own, and hands the value back when joined.

@@ -37,6 +37,8 @@ pub fn ordering(site: u32, written: Ordering, weaker: Ordering) -> Ordering {
 /// Wraps the last argument of a call such as `Entry::publish`, to relax the ordering inside it for
 /// this caller alone.
 pub fn call<T>(site: u32, argument: T) -> T {
-    IN_CHOSEN_CALL.with(|flag| flag.set(is_chosen(site)));
+    if is_chosen(site) {
+        IN_CHOSEN_CALL.with(|flag| flag.set(true));
+    }
     argument
 }

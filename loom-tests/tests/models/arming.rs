@@ -10,7 +10,7 @@ use mthca_loom_tests::platform::sync::{Mutex, lock};
 use mthca_loom_tests::rig::{Control, Generation, Kind, Rig, Shape, shapes};
 use mthca_loom_tests::ring::alerts::Alert;
 use mthca_loom_tests::ring::arming::{self, Sequence};
-use mthca_loom_tests::{check, repeat};
+use mthca_loom_tests::{check, repeat, sometimes};
 use zerocopy::big_endian::U32;
 
 struct World {
@@ -68,6 +68,7 @@ impl Sleeper {
 
     /// Call this when there is something for it to find, and nothing more will happen.
     fn resume(&mut self) {
+        sometimes("it has to be woken", self.is_asleep);
         assert!(!self.is_asleep || *lock(&self.world.is_woken), "it sleeps for ever");
         self.poll_or_arm();
     }

@@ -8,7 +8,7 @@ use mthca_loom_tests::platform::Register;
 use mthca_loom_tests::rig::{
     EVERY_KIND, Generation, Kind, OWN, Rig, Shape, finish, owned_ring, shapes,
 };
-use mthca_loom_tests::{check, repeat};
+use mthca_loom_tests::{check, repeat, sometimes};
 
 /// Tavor both with and without a consumer index that lags.
 fn receive_queues(depth: u32) -> impl Iterator<Item = Shape> {
@@ -30,6 +30,7 @@ fn completions_stay_in_order_round_the_ring() {
             poster.post(2);
             card.run();
             card.run();
+            sometimes("the card wraps around", poster.posted == 6);
             finish(&mut poster, &mut card, &mut poller.join().unwrap(), 7);
         });
     }
@@ -44,7 +45,7 @@ fn an_entry_is_the_cards_again_before_the_index_says_so() {
             poster.post(1);
             card.run();
             let poller = repeat(poller, 1, Poller::poll);
-            card.cq.is_all_read();
+            sometimes("the index has moved", card.cq.is_all_read());
             poller.join().unwrap().assert_ended(&[End::Done]);
             assert!(card.cq.is_all_read());
         });
@@ -62,6 +63,7 @@ fn each_request_of_a_failed_queue_ends_once() {
             let (card, poller) = (repeat(card, 1, fail), repeat(poller, 3, Poller::poll));
             poster.post(1);
             let (mut card, mut poller) = (card.join().unwrap(), poller.join().unwrap());
+            sometimes("a request ends during the race", !poller.ended.is_empty());
             for _ in 0..4 {
                 fail(&mut card);
                 poller.poll();
@@ -85,6 +87,7 @@ fn a_chain_of_a_lying_length_takes_only_what_is_posted() {
             poster.post(1);
             let mut poller = poller.join().unwrap();
             let ended = poller.ended.len();
+            sometimes("the chain takes in the new request", ended == 3);
             assert!((2..=poster.posted as usize).contains(&ended));
             // The chain is over, so it leaves a later request alone.
             poster.post(1);

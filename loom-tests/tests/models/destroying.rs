@@ -9,7 +9,7 @@ use mthca_loom_tests::host::{End, Poller};
 use mthca_loom_tests::platform::Register;
 use mthca_loom_tests::rig::{EVERY_KIND, Generation, Kind, OWN, Rig, Shape, Slots, shapes};
 use mthca_loom_tests::ring::alerts::Alert;
-use mthca_loom_tests::{check, repeat};
+use mthca_loom_tests::{check, repeat, sometimes};
 
 /// The card does `last_act` with two requests posted, while their queue pair is being reset.
 fn destroy(shape: Shape, last_act: fn(&mut Card)) -> Poller {
@@ -27,6 +27,7 @@ fn destroy(shape: Shape, last_act: fn(&mut Card)) -> Poller {
         control.inbox.retire(shape.id(), Some(Box::new(lease.clone())));
     });
     let mut poller = poller.join().unwrap();
+    sometimes("a request ends during the race", !poller.ended.is_empty());
     (0..4).for_each(|_| poller.poll());
     assert_eq!(Arc::strong_count(&lease), 1, "its number is never free again");
     poller
@@ -81,6 +82,7 @@ fn an_idle_queue_is_replaced_under_its_poller() {
                 card.run();
             }
             let mut poller = poller.join().unwrap();
+            sometimes("the poller meets the new queue", poller.ended.len() == 2);
             poller.poll();
             assert_eq!(poller.ended, vec![(0, End::Done); 1 + usize::from(is_idle)]);
             assert_eq!(poller.errors, []);

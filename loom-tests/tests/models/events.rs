@@ -1,5 +1,9 @@
 //! The event ring, with the card and the service thread.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use loom::sync::atomic::AtomicU32;
 use loom::thread;
 use mthca_abi::card::doorbell;
 use mthca_abi::card::tavor::{EqCommand, EqDoorbell, EqRequest};
@@ -7,7 +11,7 @@ use mthca_loom_tests::card::fill_entry;
 use mthca_loom_tests::platform::{DoorbellPage, Register};
 use mthca_loom_tests::rig::{GENERATIONS, Generation, owned_ring};
 use mthca_loom_tests::ring::owned::{ENTRY_SIZE, OwnedRing};
-use mthca_loom_tests::{check, repeat};
+use mthca_loom_tests::{check, repeat, sometimes};
 use zerocopy::transmute;
 
 const ENTRIES: u32 = 2;
@@ -32,11 +36,18 @@ fn events_arrive_whole_once_and_in_order_round_the_ring() {
                     parameter: (position % ENTRIES).into(),
                 }),
             };
+            // loom overlooks a race with the card's write, as the card reads that word just before.
+            // Touching this makes it try the two sides' steps in every order, and orders nothing.
+            let turns = Arc::new(AtomicU32::new(0));
+            let take_turn = move || turns.fetch_add(1, Relaxed);
+            let services_turn = take_turn.clone();
             let drain = move |(ring, seen): &mut (OwnedRing, Vec<[u32; 8]>)| {
+                services_turn();
                 ring.drain(spare, &report, |event| seen.push(event));
             };
             let (mut produced, mut consumed) = (0, 0);
             let mut push = || {
+                take_turn();
                 if generation == Generation::MemFree {
                     consumed = consumer.read_by_card();
                 }
@@ -44,14 +55,17 @@ fn events_arrive_whole_once_and_in_order_round_the_ring() {
                     let EqDoorbell { parameter, .. } = transmute!(doorbell);
                     consumed = parameter.get();
                 }
-                if produced < 3 && produced % ENTRIES == consumed % ENTRIES {
+                let has_room = produced < 3 && produced % ENTRIES == consumed % ENTRIES;
+                if has_room {
                     fill_entry(&memory, produced, event(produced));
                     produced += 1;
                 }
+                has_room
             };
 
+            push();
             let service = repeat((ring, Vec::new()), 2, drain.clone());
-            (0..3).for_each(|_| push());
+            sometimes("the card wraps around", push() && push());
             let mut reader = service.join().unwrap();
             for _ in 0..3 {
                 push();

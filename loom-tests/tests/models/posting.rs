@@ -5,7 +5,7 @@ use mthca_loom_tests::card::{Way, WorkQueue};
 use mthca_loom_tests::host::{End, Poller};
 use mthca_loom_tests::rig::{EVERY_KIND, Generation, Kind, Rig, Shape, Slots, finish, shapes};
 use mthca_loom_tests::ring::inbox::Requests;
-use mthca_loom_tests::{check, repeat};
+use mthca_loom_tests::{check, repeat, sometimes};
 
 fn two_requests(shape: Shape, way: Way) {
     check(2, move || {
@@ -14,7 +14,9 @@ fn two_requests(shape: Shape, way: Way) {
             (repeat(card, 2, move |card| card.step(way)), repeat(poller, 2, Poller::poll));
         poster.post(1);
         poster.post(1);
-        finish(&mut poster, &mut card.join().unwrap(), &mut poller.join().unwrap(), 2);
+        let mut poller = poller.join().unwrap();
+        sometimes("both end during the race", poller.ended.len() == 2);
+        finish(&mut poster, &mut card.join().unwrap(), &mut poller, 2);
     });
 }
 
@@ -48,6 +50,7 @@ fn a_reused_slot_never_overruns_the_completion_queue() {
             let poller = repeat(poller, 2, Poller::poll);
             poster.post(1);
             card.run();
+            sometimes("the slot is reused", poster.posted == lap + 2);
             finish(&mut poster, &mut card, &mut poller.join().unwrap(), lap + 3);
         });
     }
@@ -61,7 +64,8 @@ fn one_completion_ends_a_batch_of_unsignaled_sends() {
             let card = repeat(card, 1, |card| card.step(WorkQueue::run_two));
             let poller = repeat(poller, 2, Poller::poll);
             poster.post(2);
-            poster.post(1);
+            let mut poster = repeat(poster, 1, |poster| poster.post(1)).join().unwrap();
+            sometimes("the unsignalled send's slot is reused", poster.posted == 3);
             finish(&mut poster, &mut card.join().unwrap(), &mut poller.join().unwrap(), 4);
         });
     }
@@ -87,6 +91,7 @@ fn a_shared_queue_is_relinked_before_the_card_follows_the_link() {
             let pollers = [other, poller].map(|poller| repeat(poller, 1, Poller::poll));
             let card = repeat(card, 1, |card| card.run());
             poster.post(2);
+            sometimes("both slots are reused", poster.posted == 4);
             let [other, mut poller] = pollers.map(|poller| poller.join().unwrap());
             let mut card = card.join().unwrap();
             for _ in 0..3 {
@@ -111,6 +116,8 @@ fn a_lying_card_causes_no_race_between_poster_and_poller() {
             poster.post(1);
             poster.post(1);
             let poller = poller.join().unwrap();
+            sometimes("a lie names a reused slot", poller.ended.len() == 2);
+            sometimes("a lie names an empty slot", !poller.errors.is_empty());
             // Each lie is an error, or ends the oldest request that had been posted by then.
             assert_eq!(poller.numbers(), Vec::from_iter(0..2 - poller.errors.len() as u32));
         });
