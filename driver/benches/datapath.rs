@@ -133,11 +133,19 @@ fn timed_receive_batch(queues: &mut Played, buffers: &mut Buffers, tag: u64) -> 
     posted
 }
 
+/// Like the peer's array, `done` never grows.
+#[inline(always)]
+fn keep(done: &mut Vec<Completion>, completion: Completion) {
+    if done.len() < done.capacity() {
+        done.push(completion);
+    }
+}
+
 #[inline(never)]
 fn timed_poll1(queues: &mut Played, done: &mut Vec<Completion>) -> bool {
     for _ in 0..OPS {
         match queues.cq.poll() {
-            Ok(Some(completion)) => done.push(completion),
+            Ok(Some(completion)) => keep(done, completion),
             Ok(None) => {}
             Err(_) => return false,
         }
@@ -147,7 +155,8 @@ fn timed_poll1(queues: &mut Played, done: &mut Vec<Completion>) -> bool {
 
 #[inline(never)]
 fn timed_poll16(queues: &mut Played, done: &mut Vec<Completion>) -> bool {
-    (0..OPS / BATCH).all(|_| queues.cq.poll_each(BATCH, |completion| done.push(completion)).is_ok())
+    (0..OPS / BATCH)
+        .all(|_| queues.cq.poll_each(BATCH, |completion| keep(done, completion)).is_ok())
 }
 
 /// Runs one case's rounds on fresh queues, and checks every completion.

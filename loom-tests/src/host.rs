@@ -7,9 +7,10 @@ use crate::error::PollError;
 use crate::platform::sync::Arc;
 use crate::rig::segment;
 use crate::ring::completion::{CompletionRing, Held, Outcome, Polled};
-use crate::ring::receive::{ReceiveRing, Receiving};
+use crate::ring::receive::{Batch, ReceiveRing, Receiving};
 use crate::ring::send::{Announcement, SendRing};
 use crate::ring::shared_receive::SharedReceiveRing;
+use crate::ring::wqe::Wqe;
 
 pub struct Request {
     /// Stands for a buffer: it has one owner, and loom reports it if it is leaked.
@@ -88,16 +89,19 @@ fn post_sends(ring: &mut SendRing<Request>, numbers: impl Iterator<Item = u32>) 
 }
 
 fn post_receives(ring: &mut impl Receiving<Request>, numbers: impl Iterator<Item = u32>) -> u32 {
-    let written = numbers.map_while(|number| {
-        let written = ring.write(false, number, |number, wqe| {
-            wqe.push(segment(number));
-            Request { number: Arc::new(number), starts_batch: true }
-        });
-        written.ok()
-    });
-    let count = written.count() as u32;
-    ring.publish();
-    count
+    let build = |number: u32, wqe: &mut Wqe<'_>| {
+        wqe.push(segment(number));
+        Request { number: Arc::new(number), starts_batch: true }
+    };
+    let numbers: Vec<u32> = numbers.collect();
+    // One receive has a path of its own.
+    if let [number] = numbers[..] {
+        return ring.post(false, number, build).is_ok().into();
+    }
+    let mut batch = ring.batch();
+    let count = numbers.iter().map_while(|&number| batch.write(false, number, build).ok()).count();
+    batch.publish();
+    count as u32
 }
 
 impl Poller {

@@ -55,6 +55,20 @@ packed! {
         as (0x12_3456, CqCommand::ArmAny) is with_cq(0x12_3456).with_command(CqCommand::ArmAny);
 }
 
+impl SendQueue {
+    /// As [`with_units`](Self::with_units), for one that has none.
+    #[inline(always)]
+    pub const fn sized(self, units: u8) -> Self {
+        let [name, size]: [u32; 2] = zerocopy::transmute!([self, Self::pack(0, units)]);
+        zerocopy::transmute!(name | size)
+    }
+}
+
+static_assertions::const_assert_eq!(
+    SendQueue::pack(0x12_3456, 0).sized(0x25).into_bits().get(),
+    SendQueue::pack(0x12_3456, 0x25).into_bits().get()
+);
+
 // The two flags that the samples above leave clear.
 static_assertions::const_assert!(LinkSize::pack(0, true, false).fence());
 static_assertions::const_assert!(ControlFlags::pack(false, true).solicited());

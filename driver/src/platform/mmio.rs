@@ -82,13 +82,19 @@ impl Doorbells {
                 let register = unsafe { VolatilePtr::new(page.base.add(OFFSET).cast::<u64>()) };
                 register.write(u64::from_ne_bytes(bytes));
             }
-            Target::Trapped(trap) => call_trap(trap, OFFSET, bytes),
+            Target::Trapped(trap) => call_trap(&**trap, OFFSET, bytes),
         }
     }
 }
 
+/// It cannot unwind, which spares every post a path for that.
 #[cold]
 #[inline(never)]
-fn call_trap(trap: &DoorbellTrap, offset: usize, bytes: [u8; 8]) {
+#[allow(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn call_trap(
+    trap: &(dyn Fn(usize, [u8; 8]) + Send + Sync),
+    offset: usize,
+    bytes: [u8; 8],
+) {
     trap(offset, bytes);
 }

@@ -1,5 +1,6 @@
 //! The primitives that the rings are built from. loom-tests puts loom's in their place.
 
+pub(super) use std::ptr::copy_nonoverlapping as copy;
 pub use std::sync::atomic::{AtomicPtr, AtomicU32};
 pub(super) use std::sync::atomic::{AtomicU64, fence};
 pub use std::sync::{Arc, Mutex};

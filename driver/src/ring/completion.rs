@@ -7,9 +7,10 @@ use mthca_abi::wire::header::Grh;
 use zerocopy::transmute;
 
 use super::alerts::{Alert, Alerts};
-use super::cqes::{Arrival, Cqes, Subject};
+use super::cqes::{Arrival, Cqes, OldestCqe, Subject};
 use super::inbox::{Inbox, Lease, Note, Queue, QueueId, Queues, Requests};
 use super::owned::OwnedRing;
+use super::slots::Consumer;
 use super::wqe::Annex;
 use crate::error::PollError;
 use crate::platform::sync::Arc;
@@ -84,24 +85,51 @@ impl<T: Held> CompletionRing<T> {
 
     /// Ends at most one request, and has `finish` make the caller's value of it.
     #[inline(always)]
-    pub fn poll<R>(&mut self, finish: impl Fn(Polled<T>) -> R) -> Result<Option<R>, PollError> {
+    pub fn poll<R>(
+        &mut self,
+        mut finish: impl FnMut(Polled<T>) -> R,
+    ) -> Result<Option<R>, PollError> {
         if !self.alerts.any() {
-            let Some(entry) = self.cqes.ring().peek() else { return Ok(None) };
-            let subject = entry.subject();
-            // Each kind has its own copy of the code, which knows the outcome.
-            if subject.failed {
-                std::hint::cold_path();
-            } else if subject.queue.is_send() {
-                if let Some(polled) = self.end(subject, Outcome::Sent) {
-                    return Ok(Some(finish(polled)));
+            let Some(mut cqe) = self.cqes.oldest() else { return Ok(None) };
+            // The common cases, each with its own copy of the code, which knows the outcome.
+            match cqe.entry().success() {
+                Some(true) => {
+                    if let Some((slots, index, qp)) = own_queue(&mut self.queues, &cqe, true)
+                        && let Some(held) = end_send(slots, index, &mut cqe)
+                    {
+                        return Ok(Some(finish(Polled { held, qp, outcome: Outcome::Sent })));
+                    }
                 }
-            } else if let Some(polled) = self.end(subject, Outcome::Received(entry.arrival())) {
-                return Ok(Some(finish(polled)));
+                Some(false) => {
+                    if let Some((slots, index, qp)) = own_queue(&mut self.queues, &cqe, false)
+                        && let arrival = cqe.entry().arrival()
+                        && !arrival.has_grh()
+                        && let Some(held) = end_named(slots, index, None, &mut cqe)
+                    {
+                        let outcome = Outcome::Received(arrival);
+                        return Ok(Some(finish(Polled { held, qp, outcome })));
+                    }
+                }
+                None => {}
             }
         }
-        self.poll_with_care()?;
+        std::hint::cold_path();
+        self.poll_the_rest()?;
         let Some(polled) = self.found.take() else { return Ok(None) };
         Ok(Some(finish(polled)))
+    }
+
+    /// Takes no lock for a shared queue's receive, or one with a GRH. It leaves what it finds in
+    /// `self.found`.
+    #[inline(never)]
+    fn poll_the_rest(&mut self) -> Result<(), PollError> {
+        if !self.alerts.any()
+            && let Some(entry) = self.cqes.ring().peek()
+            && entry.success() == Some(false)
+        {
+            self.found = self.end(entry.about(false, false), Outcome::Received(entry.arrival()));
+        }
+        if self.found.is_none() { self.poll_with_care() } else { Ok(()) }
     }
 
     /// `None`, with nothing changed, if no request of ours matches.
@@ -115,14 +143,14 @@ impl<T: Held> CompletionRing<T> {
             }
             _ => None,
         };
-        let cqes = &mut self.cqes;
+        let cqe = &mut self.cqes.oldest()?;
         let slots = match &mut queue.requests {
             Requests::Own(slots) => slots,
             Requests::Shared(slots) => {
                 let held = slots.take(
                     named,
                     #[inline(always)]
-                    |held| before_freeing(held, grh_in, cqes),
+                    |held| before_freeing(held, grh_in, cqe),
                 )?;
                 return Some(Polled { held, qp, outcome });
             }
@@ -132,25 +160,15 @@ impl<T: Held> CompletionRing<T> {
         let is_send = subject.queue.is_send();
         let index =
             if subject.failed && !is_send && named == !0 { slots.last_index() } else { named };
-        let is_named = slots.is_oldest(index);
-        // Unsignalled sends have no entries of their own. This one then stays for its own request.
-        if !is_named {
-            (is_send && slots.holds(index)).then_some(())?;
+        let held = if is_send && !slots.is_oldest(index) {
             outcome = Outcome::Sent;
-        }
-        let held = slots.pop_if(
-            #[inline(always)]
-            |held| {
-                if is_named {
-                    before_freeing(held, grh_in, cqes);
-                }
-                is_named || !held.is_signaled()
-            },
-        )?;
+            end_unsignaled(slots, index)
+        } else {
+            end_named(slots, index, grh_in, cqe)
+        }?;
         Some(Polled { held, qp, outcome })
     }
 
-    /// Leaves what it finds in `self.found`.
     #[cold]
     #[inline(never)]
     fn poll_with_care(&mut self) -> Result<(), PollError> {
@@ -168,7 +186,7 @@ impl<T: Held> CompletionRing<T> {
         if let Some((subject, arrival, dwords)) = entry {
             self.found = self.end_any(subject, arrival, transmute!(dwords));
             if self.found.is_none() {
-                self.cqes.release();
+                self.cqes.oldest().iter_mut().for_each(OldestCqe::release);
                 return Err(PollError::UnknownRequest { qp: subject.queue.qp(), wqe: subject.wqe });
             }
         } else if cut_off || failed {
@@ -265,14 +283,67 @@ impl<T: Held> CompletionRing<T> {
     }
 }
 
+/// The slots that `cqe` is about, unless they are shared, with the index and the queue pair that it
+/// names.
+#[inline(always)]
+fn own_queue<'a, T>(
+    queues: &'a mut Queues<T>,
+    cqe: &OldestCqe<'_>,
+    is_send: bool,
+) -> Option<(&'a mut Consumer<T>, u32, u32)> {
+    let Subject { queue: id, wqe, .. } = cqe.entry().about(is_send, false);
+    let queue = queues.get(id)?;
+    match (queue.index_of(wqe), &mut queue.requests) {
+        (index, Requests::Own(slots)) => Some((slots, index, id.qp())),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn end_send<T: Held>(slots: &mut Consumer<T>, index: u32, cqe: &mut OldestCqe<'_>) -> Option<T> {
+    if slots.is_oldest(index) {
+        end_named(slots, index, None, cqe)
+    } else {
+        end_unsignaled(slots, index)
+    }
+}
+
+/// Ends the oldest request if it is the one at `index`, and with it the entry.
+#[inline(always)]
+fn end_named<T: Held>(
+    slots: &mut Consumer<T>,
+    index: u32,
+    grh_in: Option<(&Annex, u32)>,
+    cqe: &mut OldestCqe<'_>,
+) -> Option<T> {
+    slots.is_oldest(index).then_some(())?;
+    slots.pop_if(
+        #[inline(always)]
+        |held| {
+            before_freeing(held, grh_in, cqe);
+            true
+        },
+    )
+}
+
+/// Unsignalled sends have no entries of their own. The one for `index` stays for its own request.
+#[inline(always)]
+fn end_unsignaled<T: Held>(slots: &mut Consumer<T>, index: u32) -> Option<T> {
+    slots.holds(index).then_some(())?;
+    slots.pop_if(
+        #[inline(always)]
+        |held| !held.is_signaled(),
+    )
+}
+
 /// The card must see an entry freed before its slot is, or the next request posted there could
 /// overrun the completion queue.
 #[inline(always)]
-fn before_freeing<T: Held>(held: &mut T, grh_in: Option<(&Annex, u32)>, cqes: &mut Cqes) {
+fn before_freeing<T: Held>(held: &mut T, grh_in: Option<(&Annex, u32)>, cqe: &mut OldestCqe<'_>) {
     if let Some((annex, position)) = grh_in {
         keep_grh(held, annex, position);
     }
-    cqes.release();
+    cqe.release();
 }
 
 #[inline(never)]

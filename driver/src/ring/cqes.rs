@@ -8,7 +8,7 @@ use mthca_abi::card::{Number, doorbell};
 
 use super::Bell;
 use super::inbox::QueueId;
-use super::owned::{Filled, OwnedRing};
+use super::owned::{Filled, Oldest, OwnedRing};
 
 /// Tavor is told of read entries by doorbell, so it is told only when more than this many have
 /// gathered. They take up room meanwhile.
@@ -16,10 +16,20 @@ pub const TAVOR_LAG: u32 = 15;
 
 pub struct Cqes {
     ring: OwnedRing,
+    reporter: Reporter,
+}
+
+struct Reporter {
     bell: Bell,
     /// Tavor: the consumer index that it knows, and how far that may lag.
     reported: u32,
     lag: u32,
+}
+
+/// The entry that is next to be read.
+pub struct OldestCqe<'a> {
+    oldest: Oldest<'a>,
+    reporter: &'a mut Reporter,
 }
 
 /// What every CQE says: which request it is about.
@@ -57,12 +67,21 @@ impl Filled<'_> {
     }
 
     #[inline(always)]
-    pub fn subject(self) -> Subject {
-        let [opcode, flags, ..] = self.dword(offset_of!(Cqe, opcode)).to_ne_bytes();
-        let failed = opcode >= OPCODE_RECEIVE_ERROR;
-        let is_send = if failed { opcode == OPCODE_SEND_ERROR } else { flags & IS_SEND != 0 };
+    pub fn about(self, is_send: bool, failed: bool) -> Subject {
         let qp = self.field(offset_of!(Cqe, qp)) & Number::MASK;
         Subject { queue: QueueId::new(qp, is_send), wqe: self.field(offset_of!(Cqe, wqe)), failed }
+    }
+
+    /// Unless it has failed, whether it is a send.
+    #[inline(always)]
+    pub fn success(self) -> Option<bool> {
+        let [opcode, flags, ..] = self.dword(offset_of!(Cqe, opcode)).to_ne_bytes();
+        (opcode < OPCODE_RECEIVE_ERROR).then_some(flags & IS_SEND != 0)
+    }
+
+    pub fn subject(self) -> Subject {
+        let [opcode, ..] = self.dword(offset_of!(Cqe, opcode)).to_ne_bytes();
+        self.about(self.success().unwrap_or(opcode == OPCODE_SEND_ERROR), self.success().is_none())
     }
 
     #[inline(always)]
@@ -79,11 +98,11 @@ impl Filled<'_> {
 
 impl Cqes {
     pub fn new(ring: OwnedRing, bell: Bell, lag: u32) -> Self {
-        Self { ring, bell, reported: 0, lag }
+        Self { ring, reporter: Reporter { bell, reported: 0, lag } }
     }
 
     pub fn is_tavor(&self) -> bool {
-        self.bell.is_tavor()
+        self.reporter.bell.is_tavor()
     }
 
     #[inline(always)]
@@ -91,27 +110,15 @@ impl Cqes {
         &self.ring
     }
 
-    /// Gives the oldest entry back to the card.
     #[inline(always)]
-    pub fn release(&mut self) {
-        let position = self.ring.release();
-        match &self.bell.record {
-            Some(record) => record.publish(position),
-            None if position.wrapping_sub(self.reported) > self.lag => self.catch_up(),
-            None => {}
-        }
+    pub fn oldest(&mut self) -> Option<OldestCqe<'_>> {
+        Some(OldestCqe { oldest: self.ring.oldest()?, reporter: &mut self.reporter })
     }
 
     /// Tells Tavor of every entry that has been read.
-    #[inline(always)]
     pub fn catch_up(&mut self) {
-        let unreported = self.ring.position().wrapping_sub(self.reported);
-        if self.is_tavor() && unreported > 0 {
-            self.reported = self.ring.position();
-            self.bell.doorbells.ring::<{ doorbell::CQ }>(CqDoorbell {
-                request: CqRequest::pack(self.bell.number, CqCommand::Consume),
-                parameter: (unreported - 1).into(),
-            });
+        if self.is_tavor() && self.ring.position() != self.reporter.reported {
+            self.reporter.tell_tavor(self.ring.position());
         }
     }
 
@@ -123,7 +130,39 @@ impl Cqes {
         let wrapped = before.wrapping_add(pending) % self.ring.count();
         let after = if self.is_tavor() { wrapped.wrapping_sub(pending) } else { before };
         ring.take_over(&self.ring, after);
-        (self.ring, self.reported, self.lag) = (ring, after, lag);
+        (self.ring, self.reporter.reported, self.reporter.lag) = (ring, after, lag);
         after.wrapping_sub(before)
+    }
+}
+
+impl<'a> OldestCqe<'a> {
+    #[inline(always)]
+    pub fn entry(&self) -> Filled<'a> {
+        self.oldest.filled
+    }
+
+    /// Gives it back to the card.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        let (position, reporter) = (self.oldest.release(), &mut *self.reporter);
+        match &reporter.bell.record {
+            Some(record) => record.publish(position),
+            None if position.wrapping_sub(reporter.reported) > reporter.lag => {
+                reporter.tell_tavor(position)
+            }
+            None => {}
+        }
+    }
+}
+
+impl Reporter {
+    /// `position` is beyond what it knows.
+    #[inline(always)]
+    fn tell_tavor(&mut self, position: u32) {
+        let unreported = position.wrapping_sub(std::mem::replace(&mut self.reported, position));
+        self.bell.doorbells.ring::<{ doorbell::CQ }>(CqDoorbell {
+            request: CqRequest::pack(self.bell.number, CqCommand::Consume),
+            parameter: (unreported - 1).into(),
+        });
     }
 }

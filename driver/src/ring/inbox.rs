@@ -43,7 +43,10 @@ pub struct Inbox<T> {
 /// Work queues by their IDs, found without a search.
 ///
 /// The low bits of live queue pairs' numbers differ, so doubling the table ends every collision.
-pub(super) struct Queues<T>(Vec<Option<Box<Queue<T>>>>);
+pub(super) struct Queues<T> {
+    table: Vec<Option<Box<Queue<T>>>>,
+    mask: u32,
+}
 
 impl QueueId {
     #[inline(always)]
@@ -113,37 +116,40 @@ impl<T> Inbox<T> {
 
 impl<T> Queues<T> {
     pub fn new() -> Self {
-        Self(vec![None])
+        Self { table: vec![None], mask: 0 }
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: QueueId) -> Option<&mut Queue<T>> {
-        let place = self.place(id);
-        self.0.get_mut(place)?.as_deref_mut().filter(|queue| queue.id == id)
+        self.table
+            .get_mut((id.0 & self.mask) as usize)?
+            .as_deref_mut()
+            .filter(|queue| queue.id == id)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queue<T>> {
-        self.0.iter_mut().filter_map(Option::as_deref_mut)
+        self.table.iter_mut().filter_map(Option::as_deref_mut)
     }
 
     pub fn insert(&mut self, queue: Box<Queue<T>>) {
-        while self.0[self.place(queue.id)].as_ref().is_some_and(|other| other.id != queue.id) {
-            let doubled = (0..2 * self.0.len()).map(|_| None).collect();
-            for other in std::mem::replace(&mut self.0, doubled).into_iter().flatten() {
+        while self.table[self.place(queue.id)].as_ref().is_some_and(|other| other.id != queue.id) {
+            let doubled = (0..2 * self.table.len()).map(|_| None).collect();
+            self.mask = 2 * self.mask + 1;
+            for other in std::mem::replace(&mut self.table, doubled).into_iter().flatten() {
                 self.insert(other);
             }
         }
         let place = self.place(queue.id);
-        self.0[place] = Some(queue);
+        self.table[place] = Some(queue);
     }
 
     pub fn remove(&mut self, id: QueueId) {
         let place = self.place(id);
-        self.0[place].take_if(|queue| queue.id == id);
+        self.table[place].take_if(|queue| queue.id == id);
     }
 
     #[inline(always)]
     fn place(&self, id: QueueId) -> usize {
-        id.0 as usize & (self.0.len() - 1)
+        (id.0 & self.mask) as usize
     }
 }

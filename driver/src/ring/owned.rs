@@ -20,7 +20,30 @@ pub struct Filled<'a> {
     last: u32,
 }
 
-impl Filled<'_> {
+/// The entry that is next to be read.
+pub struct Oldest<'a> {
+    pub filled: Filled<'a>,
+    next: u32,
+    position: &'a mut u32,
+}
+
+impl Oldest<'_> {
+    /// Gives it back, and returns the consumer index to tell the card next.
+    #[inline(always)]
+    pub fn release(&mut self) -> u32 {
+        self.filled.entry.store32(LAST_DWORD, CARDS_TURN);
+        *self.position = self.next;
+        self.next
+    }
+}
+
+impl<'a> Filled<'a> {
+    #[inline(always)]
+    fn at(entry: Entry<'a, ENTRY_SIZE>) -> Option<Self> {
+        let last = entry.observe(LAST_DWORD);
+        (last & CARDS_TURN == 0).then_some(Self { entry, last })
+    }
+
     /// The raw dword at `offset`.
     #[inline(always)]
     pub fn dword(self, offset: usize) -> u32 {
@@ -35,8 +58,9 @@ impl Filled<'_> {
 impl OwnedRing {
     /// Gives every entry to the card.
     pub fn new(entries: Entries<ENTRY_SIZE>) -> Self {
+        assert_eq!(entries.size() as usize, ENTRY_SIZE);
         for position in 0..entries.count() {
-            entries.entry(position).store32(LAST_DWORD, CARDS_TURN);
+            entries.smallest_entry(position).store32(LAST_DWORD, CARDS_TURN);
         }
         Self { entries, position: 0 }
     }
@@ -59,18 +83,15 @@ impl OwnedRing {
 
     #[inline(always)]
     fn filled(&self, position: u32) -> Option<Filled<'_>> {
-        let entry = self.entries.entry(position);
-        let last = entry.observe(LAST_DWORD);
-        (last & CARDS_TURN == 0).then_some(Filled { entry, last })
+        Filled::at(self.entries.smallest_entry(position))
     }
 
-    /// Gives the oldest entry back, and returns the consumer index to tell the card next.
+    /// Likewise, with the means to give it back.
     #[inline(always)]
-    pub fn release(&mut self) -> u32 {
-        let position = self.position;
-        self.entries.entry(position).store32(LAST_DWORD, CARDS_TURN);
-        self.position = position.wrapping_add(1);
-        position.wrapping_add(1)
+    pub fn oldest(&mut self) -> Option<Oldest<'_>> {
+        let next = self.position.wrapping_add(1);
+        let filled = Filled::at(self.entries.smallest_entry(self.position))?;
+        Some(Oldest { filled, next, position: &mut self.position })
     }
 
     /// Gives back and handles what the card has written, but a lap at most. Has `report` tell the
@@ -82,8 +103,9 @@ impl OwnedRing {
         mut handle: impl FnMut([u32; ENTRY_SIZE / 4]),
     ) {
         for _ in 0..self.count() {
-            let Some(dwords) = self.peek().map(Filled::dwords) else { break };
-            if self.release().is_multiple_of(spare) {
+            let Some(mut oldest) = self.oldest() else { break };
+            let dwords = oldest.filled.dwords();
+            if oldest.release().is_multiple_of(spare) {
                 report(self.position);
             }
             handle(dwords);
@@ -102,7 +124,7 @@ impl OwnedRing {
     pub fn take_over(&mut self, old: &Self, position: u32) {
         self.position = position;
         for distance in 0..old.pending() {
-            let entry = self.entries.entry(position.wrapping_add(distance));
+            let entry = self.entries.smallest_entry(position.wrapping_add(distance));
             let dwords = old.filled(old.position.wrapping_add(distance)).map(Filled::dwords);
             (0..)
                 .zip(dwords.into_iter().flatten())

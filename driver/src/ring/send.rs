@@ -27,6 +27,8 @@ struct Queue {
     half_mask: u32,
     annex: Option<Annex>,
     bell: Bell,
+    /// The doorbell's second word, without a size.
+    name: SendQueue,
 }
 
 /// Room for one WQE.
@@ -49,9 +51,16 @@ pub struct Announcement {
 #[must_use]
 pub struct Written {
     position: u32,
+    address: u32,
     opcode: WqeOpcode,
     fence: bool,
     units: u8,
+}
+
+impl Written {
+    /// For a batch that has none yet.
+    pub const NONE: Self =
+        Self { position: 0, address: 0, opcode: WqeOpcode::Nop, fence: false, units: 0 };
 }
 
 impl<T> SendRing<T> {
@@ -64,7 +73,8 @@ impl<T> SendRing<T> {
         bell: Bell,
     ) -> Self {
         let half_mask = (slots.capacity().next_power_of_two() - 1) / 2;
-        let queue = Queue { entries, base, half_mask, annex, bell };
+        let name = SendQueue::pack(bell.number, 0);
+        let queue = Queue { entries, base, half_mask, annex, bell, name };
         // A mem-free card may fetch ahead, so every link leads somewhere from the start.
         for position in (0..queue.entries.count()).filter(|_| !queue.bell.is_tavor()) {
             let next = LinkNext::to(queue.address(position + 1), WqeOpcode::Nop);
@@ -87,15 +97,15 @@ impl<T> SendRing<T> {
     /// [`doorbell::MAX_SENDS`].
     #[inline(always)]
     pub fn ring(&self, first: Written, count: u8) {
-        let Written { position, opcode, fence, units } = first;
-        let Bell { record, doorbells, number } = &self.queue.bell;
-        let queue = SendQueue::pack(*number, units);
+        let Written { position, address, opcode, fence, units } = first;
+        let Bell { record, doorbells, .. } = &self.queue.bell;
+        let queue = self.queue.name.sized(units);
         if let Some(record) = record {
             record.publish(u32::from(position.wrapping_add(count.into()) as u16));
             let batch = SendBatch::pack(opcode, fence, position as u16, count);
             doorbells.ring::<{ doorbell::SEND }>(SendDoorbell { batch, queue });
         } else {
-            let first = tavor::FirstSend::at(self.queue.address(position), opcode, fence);
+            let first = tavor::FirstSend::at(address, opcode, fence);
             doorbells.ring::<{ doorbell::SEND }>(tavor::SendDoorbell { first, queue });
         }
     }
@@ -127,14 +137,14 @@ impl<T> SendVacancy<'_, T> {
     ) -> Written {
         let (Announcement { opcode, fence, starts_batch }, queue) = (announcement, self.queue);
         let (position, is_tavor) = (self.slot.position(), queue.bell.is_tavor());
-        let (entry, previous) =
-            (queue.entries.entry(position), queue.entries.entry(position.wrapping_sub(1)));
-        let next = LinkNext::to(queue.address(position), opcode);
-        let mut wqe = Wqe::new(&queue.entries, position, size_of::<Link>(), &queue.annex);
+        let place = queue.entries.place(position);
+        let (entry, previous) = (place.entry(), place.previous().entry());
+        let address = queue.base + place.offset();
+        let next = LinkNext::to(address, opcode);
+        let mut wqe = Wqe::new(entry, position, size_of::<Link>(), &queue.annex);
         if is_tavor {
             // Tavor has no counter, and runs until a link is empty.
-            entry.store32(LINK_NEXT, 0);
-            entry.store32(LINK_SIZE, 0);
+            entry.store_pair(LINK_NEXT, [0, 0]);
         }
         let held = build(&mut wqe);
         let units = (wqe.len() / UNIT) as u8;
@@ -142,11 +152,9 @@ impl<T> SendVacancy<'_, T> {
         // before any doorbell.
         self.slot.fill(held);
 
-        previous.store32(LINK_NEXT, transmute!(next));
-        previous.publish(
-            LINK_SIZE,
-            transmute!(LinkSize::pack(units, fence, starts_batch || !is_tavor)),
-        );
-        Written { position, opcode, fence, units }
+        // One store, so the card never sees a size without its address.
+        let size = LinkSize::pack(units, fence, starts_batch || !is_tavor);
+        previous.publish_pair(LINK_NEXT, transmute!(Link { next, size }));
+        Written { position, address, opcode, fence, units }
     }
 }

@@ -20,13 +20,14 @@ pub struct SharedSlots<T> {
 
 struct Slot<T> {
     state: AtomicU32,
+    /// The producer's alone: the next in its list.
+    successor: AtomicU32,
     cell: UnsafeCell<MaybeUninit<T>>,
 }
 
 pub struct SharedProducer<T> {
     slots: Arc<SharedSlots<T>>,
     /// The empty slots that are ours form a list from `first` to `last`, in the order of filling.
-    successors: Box<[u32]>,
     first: u32,
     last: u32,
     /// The word of `returned` to look at first.
@@ -73,11 +74,14 @@ impl<T> Drop for SharedSlots<T> {
 
 impl<T> SharedProducer<T> {
     pub fn new(count: u32) -> Self {
-        let slot =
-            |_| Slot { state: AtomicU32::new(EMPTY), cell: UnsafeCell::new(MaybeUninit::uninit()) };
+        let slot = |index: u32| Slot {
+            state: AtomicU32::new(EMPTY),
+            successor: AtomicU32::new(index + 1),
+            cell: UnsafeCell::new(MaybeUninit::uninit()),
+        };
         let returned = (0..count.div_ceil(32)).map(|_| AtomicU32::new(0)).collect();
         let slots = Arc::new(SharedSlots { slots: (0..count).map(slot).collect(), returned });
-        Self { slots, successors: (1..=count).collect(), first: 0, last: count - 1, cursor: 0 }
+        Self { slots, first: 0, last: count - 1, cursor: 0 }
     }
 
     pub fn slots(&self) -> Arc<SharedSlots<T>> {
@@ -93,11 +97,16 @@ impl<T> SharedProducer<T> {
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<SharedVacancy<'_, T>> {
         let index = self.has_room().then_some(self.first as usize)?;
-        let (slot, &successor) = (self.slots.slots.get(index)?, self.successors.get(index)?);
-        Some(SharedVacancy { slot, first: &mut self.first, successor })
+        let slot = self.slots.slots.get(index)?;
+        Some(SharedVacancy {
+            slot,
+            first: &mut self.first,
+            successor: slot.successor.load(Relaxed),
+        })
     }
 
-    /// Takes some returned slots back, and has `link` put each behind the one that was last.
+    /// Takes some returned slots back, and has `link` put each behind the one that was last, unless
+    /// it is there. At the start each is behind the one before.
     #[inline]
     pub fn reclaim(&mut self, mut link: impl FnMut(u32, u32)) {
         let returned = &self.slots.returned;
@@ -105,13 +114,20 @@ impl<T> SharedProducer<T> {
         let Some(word) = words.find(|&word| returned[word].load(Relaxed) != 0) else { return };
         self.cursor = (word + 1) % returned.len();
         let mut bits = returned[word].swap(0, Acquire);
+        let (slots, mut last) = (&self.slots.slots[..], self.last);
         while bits != 0 {
             let index = 32 * word as u32 + bits.trailing_zeros();
-            link(self.last, index);
-            self.successors[self.last as usize] = index;
-            self.last = index;
+            let successor = &slots[last as usize].successor;
+            // Slots that come back in order are linked already.
+            if successor.load(Relaxed) != index {
+                std::hint::cold_path();
+                successor.store(index, Relaxed);
+                link(last, index);
+            }
+            last = index;
             bits &= bits - 1;
         }
+        self.last = last;
     }
 }
 

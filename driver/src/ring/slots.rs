@@ -7,6 +7,7 @@
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::platform::sync::{Arc, AtomicU32, UnsafeCell};
@@ -91,25 +92,29 @@ impl<T> Producer<T> {
         self.capacity
     }
 
-    /// The number of values pushed so far, modulo 2^32.
-    #[inline(always)]
-    pub fn position(&self) -> u32 {
-        self.end.slots.head.0.load(Relaxed)
-    }
-
     /// The next slot, if it is free.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
         let head = &self.end.slots.head.0;
         let position = head.load(Relaxed);
         if position == self.limit {
-            let tail = self.end.slots.tail.0.load(Acquire);
-            self.limit = tail.wrapping_add(self.capacity);
+            std::hint::cold_path();
+            self.limit = self.end.slots.tail.0.load(Acquire).wrapping_add(self.capacity);
             if position == self.limit {
                 return None;
             }
         }
         Some(Vacancy { cell: self.end.cell(position), head, position })
+    }
+
+    /// For filling up to `most` slots in a row, and more after [`Filler::extend`].
+    #[inline(always)]
+    pub fn filler(&mut self, most: u32) -> Filler<'_, T> {
+        let Self { end, capacity, limit } = self;
+        let until = end.slots.head.0.load(Relaxed);
+        let mut filler = Filler { end, capacity, limit, free: &[], until };
+        filler.extend(most);
+        filler
     }
 }
 
@@ -118,6 +123,16 @@ pub struct Vacancy<'a, T> {
     cell: &'a Cell<T>,
     head: &'a AtomicU32,
     position: u32,
+}
+
+/// Fills slots that the consumer sees only once they are published. Any that never are, leak.
+pub struct Filler<'a, T> {
+    end: &'a End<T>,
+    capacity: &'a u32,
+    limit: &'a mut u32,
+    /// The next slots, and the position after them.
+    free: &'a [Cell<T>],
+    until: u32,
 }
 
 impl<T> Vacancy<'_, T> {
@@ -132,6 +147,49 @@ impl<T> Vacancy<'_, T> {
         // before the store below.
         self.cell.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
         self.head.store(self.position.wrapping_add(1), Release);
+    }
+}
+
+impl<T> Filler<'_, T> {
+    /// The number of slots filled so far, modulo 2^32.
+    #[inline(always)]
+    pub fn position(&self) -> u32 {
+        self.until.wrapping_sub(self.free.len() as u32)
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    /// Takes up to `most` of the next slots, if they are free, as far as the end of the ring.
+    #[inline(always)]
+    pub fn extend(&mut self, most: u32) {
+        let (end, position) = (self.end, self.position());
+        if position == *self.limit {
+            *self.limit = end.slots.tail.0.load(Acquire).wrapping_add(*self.capacity);
+        }
+        let to_the_end = (end.mask & !position) + 1;
+        let count = self.limit.wrapping_sub(position).min(to_the_end).min(most);
+        // SAFETY: they are cells of the ring, up to its end at most.
+        let first = unsafe { end.cells.add((position & end.mask) as usize) };
+        // SAFETY: as above.
+        self.free = unsafe { slice::from_raw_parts(first.as_ptr(), count as usize) };
+        self.until = position.wrapping_add(count);
+    }
+
+    /// Only if it [has room](Self::has_room).
+    #[inline(always)]
+    pub fn fill(&mut self, value: T) {
+        let cell = self.free.split_off_first().expect("the caller has seen that there is room");
+        // SAFETY: the consumer's release of `tail` gave this cell back, and it will not look at it
+        // before `head` has passed it.
+        cell.with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+    }
+
+    #[inline(always)]
+    pub fn publish(&self) {
+        self.end.slots.head.0.store(self.position(), Release);
     }
 }
 
@@ -162,18 +220,19 @@ impl<T> Consumer<T> {
     /// Like [`pop`](Self::pop), if `agree` says so. It runs before the producer can reuse the slot.
     #[inline(always)]
     pub fn pop_if(&mut self, agree: impl FnOnce(&mut T) -> bool) -> Option<T> {
-        if !self.holds_more_than(0) {
-            return None;
+        let (tail, cell, slots) = (self.tail, self.end.cell(self.tail), &*self.end.slots);
+        if tail == self.limit {
+            self.limit = slots.head.0.load(Acquire);
+            (tail != self.limit).then_some(())?;
         }
-        let tail = self.tail;
         // SAFETY: the producer's release of `head` gave us this cell full, and if it is read,
         // advancing `tail` keeps it from being read again.
-        let value = self.end.cell(tail).with_mut(
+        let value = cell.with_mut(
             #[inline(always)]
             |cell| unsafe { agree((*cell).assume_init_mut()).then(|| cell.read().assume_init()) },
         )?;
         self.tail = tail.wrapping_add(1);
-        self.end.slots.tail.0.store(tail.wrapping_add(1), Release);
+        slots.tail.0.store(tail.wrapping_add(1), Release);
         Some(value)
     }
 

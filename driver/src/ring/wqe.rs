@@ -1,11 +1,14 @@
 //! Writes a WQE's segments, one after another.
 
+use std::mem::offset_of;
+
 use mthca_abi::card::Number;
 use mthca_abi::card::wqe::{
     AddressVector, DataSegment, DatagramSegment, INLINE, INLINE_HEADER_SIZE, MIN_STRIDE,
     TavorDatagramSegment, UNIT,
 };
 use mthca_abi::wire::header::Grh;
+use zerocopy::big_endian::{U32, U64};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::platform::{Entries, Entry};
@@ -48,12 +51,12 @@ impl<'a> Wqe<'a> {
     /// Starts at `offset`, as what comes before belongs to the ring.
     #[inline(always)]
     pub(super) fn new(
-        entries: &'a WqeEntries,
+        entry: Entry<'a, MIN_STRIDE>,
         position: u32,
         offset: usize,
         annex: &'a Option<Annex>,
     ) -> Self {
-        Self { entry: entries.entry(position), len: offset, position, annex }
+        Self { entry, len: offset, position, annex }
     }
 
     #[inline(always)]
@@ -61,26 +64,23 @@ impl<'a> Wqe<'a> {
         self.len
     }
 
-    /// Appends a datagram's destination.
+    /// Appends a datagram's destination. Every WQE of its queue has one here, so the reserved parts
+    /// stay zero.
     #[inline(always)]
     pub fn push_destination(&mut self, address: &AddressVector, remote_qp: u32, qkey: u32) {
-        let (remote_qp, qkey) = (Number::pack(remote_qp), qkey.into());
-        let Some(annex) = self.annex else {
-            return self.push(DatagramSegment {
-                address: *address,
-                remote_qp,
-                qkey,
-                reserved: 0.into(),
-            });
-        };
-        Wqe::new(&annex.entries, self.position, 0, &None).push(*address);
-        self.push(TavorDatagramSegment {
-            address_key: annex.key.into(),
-            address: annex.address_of(self.position).into(),
-            remote_qp,
-            qkey,
-            ..Default::default()
-        });
+        match self.annex {
+            None => self.put(offset_of!(DatagramSegment, address), address),
+            Some(annex) => {
+                annex.entries.entry(self.position).write(0, address.as_bytes());
+                self.put(offset_of!(TavorDatagramSegment, address_key), &U32::new(annex.key));
+                let place = U64::new(annex.address_of(self.position));
+                self.put(offset_of!(TavorDatagramSegment, address), &place);
+            }
+        }
+        // Both generations have these two in the same place.
+        self.put(offset_of!(DatagramSegment, remote_qp), &Number::pack(remote_qp));
+        self.put(offset_of!(DatagramSegment, qkey), &U32::new(qkey));
+        self.len += size_of::<DatagramSegment>();
     }
 
     /// Appends the segment that takes a datagram's GRH, if this is a UD queue.
@@ -91,50 +91,38 @@ impl<'a> Wqe<'a> {
         }
     }
 
-    /// Appends a layout whose size is a multiple of eight.
+    /// Appends a layout.
     #[inline(always)]
     pub fn push<S: IntoBytes + Immutable>(&mut self, segment: S) {
-        const { assert!(size_of::<S>().is_multiple_of(8)) };
-        self.push_words(segment.as_bytes().as_chunks().0);
+        self.push_ready(&segment);
+    }
+
+    /// Likewise, straight from where it lies.
+    #[inline(always)]
+    pub fn push_ready<S: IntoBytes + Immutable>(&mut self, segment: &S) {
+        self.put(0, segment);
+        self.len += size_of::<S>();
+    }
+
+    /// Appends a data segment, unless it is empty: the card would take a length of 0 for 2 GiB.
+    #[inline(always)]
+    pub fn push_data(&mut self, segment: &DataSegment) {
+        if segment.length != 0 {
+            self.push_ready(segment);
+        }
     }
 
     /// Appends an inline segment.
     #[inline(always)]
     pub fn push_inline(&mut self, data: &[u8]) {
-        let (first, rest) = data.split_at(data.len().min(8 - INLINE_HEADER_SIZE));
-        let header = u64::from((INLINE | data.len() as u32).to_be());
-        self.push_word(header | little_endian(first) << (8 * INLINE_HEADER_SIZE));
-        let (words, tail) = rest.as_chunks();
-        self.push_words(words);
-        if !tail.is_empty() {
-            self.push_word(little_endian(tail));
-        }
-        self.len = self.len.next_multiple_of(UNIT);
+        self.put(0, &U32::new(INLINE | data.len() as u32));
+        self.entry.write_short(self.len + INLINE_HEADER_SIZE, data);
+        self.len += (INLINE_HEADER_SIZE + data.len()).next_multiple_of(UNIT);
     }
 
+    /// Writes a field of the segment that comes next.
     #[inline(always)]
-    fn push_words(&mut self, words: &[[u8; 8]]) {
-        for &word in words {
-            self.push_word(u64::from_le_bytes(word));
-        }
-    }
-
-    #[inline(always)]
-    fn push_word(&mut self, word: u64) {
-        self.entry.store64(self.len, word.to_le());
-        self.len += 8;
-    }
-}
-
-/// Packs fewer than eight bytes without a call to `memcpy`.
-#[inline(always)]
-fn little_endian(bytes: &[u8]) -> u64 {
-    match (bytes.first_chunk(), bytes.last_chunk()) {
-        // The two overlap, and agree where they do.
-        (Some(&low), Some(&high)) => {
-            let high = u64::from(u32::from_le_bytes(high)) << (8 * (bytes.len() - 4));
-            u64::from(u32::from_le_bytes(low)) | high
-        }
-        _ => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    fn put<F: IntoBytes + Immutable>(&mut self, offset: usize, field: &F) {
+        self.entry.write(self.len + offset, field.as_bytes());
     }
 }

@@ -26,6 +26,8 @@ use crate::ring::pool::{Lent, Pool};
 pub(super) const MAX_LEN: u32 = (1 << 31) - 1;
 /// No two of a pool's buffers share a cache line.
 const ALIGNMENT: usize = 64;
+/// An identity is an aligned address, so it never has this bit.
+const NO_CAPACITY: usize = 1;
 const MAX_POOL_BUFFERS: usize = 1 << 24;
 
 /// Registered bytes to send from or receive into. It dereferences to a slice.
@@ -46,10 +48,11 @@ pub struct BufferPool {
 /// What the data path reads comes first, to share a cache line.
 #[repr(C)]
 struct Descriptor {
-    /// Covers the whole capacity.
-    segment: DataSegment,
+    /// Ready for a WQE. The one covers its length, and the other its capacity.
+    filled: DataSegment,
+    /// Its domain's identity, plus [`NO_CAPACITY`], so that a post can test both at once.
     domain: usize,
-    len: u32,
+    segment: DataSegment,
     /// Set only inside a `BufferList`.
     next: Option<Buffer>,
     start: NonNull<u8>,
@@ -124,10 +127,11 @@ impl Descriptor {
     fn at(registration: Arc<Registration>, offset: usize, memory: NonNull<[u8]>) -> Self {
         let len = memory.len();
         let address = registration.memory.iova() + offset as u64;
+        let segment = DataSegment::new(address, len as u32, registration.key());
         Self {
-            segment: DataSegment::new(address, len as u32, registration.key()),
-            domain: registration.domain.identity(),
-            len: len as u32,
+            filled: segment,
+            domain: registration.domain.identity() | if len == 0 { NO_CAPACITY } else { 0 },
+            segment,
             next: None,
             start: memory.cast(),
             registration: Some(registration),
@@ -156,7 +160,7 @@ impl Buffer {
     /// # Safety
     /// The buffer must outlive the result, and not be used meanwhile.
     pub(super) unsafe fn as_dma_memory(&self) -> DmaMemory {
-        let memory = NonNull::slice_from_raw_parts(self.0.start, self.0.len as usize);
+        let memory = NonNull::slice_from_raw_parts(self.0.start, self.data_len());
         // SAFETY: the bytes are initialised and pinned, and the caller lends them.
         unsafe { DmaMemory::borrowed(memory, self.address()) }
     }
@@ -173,7 +177,7 @@ impl Buffer {
     /// [`Error::OverLimit`] beyond its capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
-        self.0.len = within("a buffer length", len, self.capacity())? as u32;
+        self.0.filled.length = (within("a buffer length", len, self.capacity())? as u32).into();
         Ok(())
     }
 
@@ -196,7 +200,7 @@ impl Buffer {
         }
         let registration = self.0.registration.take().and_then(Arc::into_inner);
         let mut vec = registration.expect("a vector has one buffer").into_vec();
-        vec.truncate(self.0.len as usize);
+        vec.truncate(self.data_len());
         vec
     }
 
@@ -211,13 +215,20 @@ impl Buffer {
     }
 
     /// Its length, without making a slice of bytes that the card may be writing.
+    #[inline(always)]
     pub(crate) fn data_len(&self) -> usize {
-        self.0.len as usize
+        self.0.filled.length.get() as usize
     }
 
     #[inline(always)]
     pub(super) fn domain(&self) -> usize {
-        self.0.domain
+        self.0.domain & !NO_CAPACITY
+    }
+
+    /// Whether it is of that domain, and has any capacity.
+    #[inline(always)]
+    pub(super) fn has_room_in(&self, domain: usize) -> bool {
+        self.0.domain == domain
     }
 
     pub(super) fn grh(&self) -> &Grh {
@@ -231,16 +242,16 @@ impl Buffer {
 
     /// Covers its length, or with `whole` its capacity.
     #[inline(always)]
-    pub(super) fn segment(&self, whole: bool) -> DataSegment {
-        let segment = self.0.segment;
-        if whole { segment } else { DataSegment { length: self.0.len.into(), ..segment } }
+    pub(super) fn segment(&self, whole: bool) -> &DataSegment {
+        if whole { &self.0.segment } else { &self.0.filled }
     }
 
     /// Takes as much of `len` as fits for its length, and returns the rest.
     #[inline(always)]
     pub(super) fn take_len(&mut self, len: u32) -> u32 {
-        self.0.len = len.min(self.0.segment.length.get());
-        len - self.0.len
+        let taken = len.min(self.0.segment.length.get());
+        self.0.filled.length.set(taken);
+        len - taken
     }
 
     #[inline(always)]
@@ -261,7 +272,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised and ours alone, and the card is not using them, for the
         // reason at the top of this file.
-        unsafe { NonNull::slice_from_raw_parts(self.0.start, self.0.len as usize).as_ref() }
+        unsafe { NonNull::slice_from_raw_parts(self.0.start, self.data_len()).as_ref() }
     }
 }
 
@@ -276,7 +287,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
-        unsafe { NonNull::slice_from_raw_parts(self.0.start, self.0.len as usize).as_mut() }
+        unsafe { NonNull::slice_from_raw_parts(self.0.start, self.data_len()).as_mut() }
     }
 }
 

@@ -29,12 +29,14 @@ pub struct Completion {
     pub immediate: Option<u32>,
     /// The number of its queue pair.
     pub queue_pair: u32,
-    /// Of a receive: a raw [`Source`].
-    source: u32,
-    /// Of a datagram: the sender's queue pair.
-    remote_qp: Option<u32>,
+    origin: Origin,
     window: Option<MemoryWindow>,
 }
+
+/// Of a datagram, its raw [`Source`] and the sender's queue pair, and otherwise zero. It is one word, as
+/// each field is a store on every poll.
+#[derive(Clone, Copy, Debug)]
+struct Origin(u64);
 
 /// What a completed request was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,11 +78,8 @@ impl Completion {
     /// Where a received datagram came from. Its [global route header](Sender::global) is kept with
     /// the buffers, so ask before taking the last of them out.
     pub fn sender(&self) -> Option<Sender> {
-        Some(Sender::new(
-            self.source(),
-            self.remote_qp?,
-            self.buffers.iter().next().map(Buffer::grh),
-        ))
+        let (source, remote_qp) = self.origin.parts()?;
+        Some(Sender::new(source, remote_qp, self.buffers.iter().next().map(Buffer::grh)))
     }
 
     /// What the peer's memory held before a successful atomic operation. It is also in the buffer.
@@ -99,19 +98,9 @@ impl Completion {
                 (Transfer::new(CompletionKind::Bind, tag, BufferList::new(), 0), Some(window))
             }
         };
-        let (result, immediate, source, remote_qp) = (Ok(()), None, 0, None);
-        let done = Self {
-            tag,
-            buffers,
-            result,
-            kind,
-            len,
-            immediate,
-            queue_pair: qp,
-            source,
-            remote_qp,
-            window,
-        };
+        let (result, immediate, origin) = (Ok(()), None, Origin(0));
+        let done =
+            Self { tag, buffers, result, kind, len, immediate, queue_pair: qp, origin, window };
         match outcome {
             Outcome::Sent => done,
             Outcome::Received(arrival) => done.received(arrival, datagram),
@@ -137,7 +126,9 @@ impl Completion {
         }
         self.len = len;
         self.immediate = operation.has_immediate().then_some(arrival.immediate);
-        (self.source, self.remote_qp) = (arrival.source, datagram.then_some(arrival.remote_qp));
+        if datagram {
+            self.origin = Origin::of(arrival);
+        }
         self
     }
 
@@ -151,8 +142,18 @@ impl Completion {
         self.len = 0;
         self
     }
+}
 
-    fn source(&self) -> Source {
-        transmute!(self.source)
+impl Origin {
+    const IS_SET: u64 = 1 << 63;
+
+    #[inline(always)]
+    fn of(arrival: Arrival) -> Self {
+        Self(Self::IS_SET | u64::from(arrival.remote_qp) << 32 | u64::from(arrival.source))
+    }
+
+    fn parts(self) -> Option<(Source, u32)> {
+        let remote_qp = ((self.0 & !Self::IS_SET) >> 32) as u32;
+        (self.0 != 0).then(|| (transmute!(self.0 as u32), remote_qp))
     }
 }

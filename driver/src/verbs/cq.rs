@@ -125,9 +125,13 @@ impl CompletionQueue {
         mut handle: impl FnMut(Completion),
     ) -> Result<usize, PollError> {
         for count in 0..max {
-            match self.poll()? {
-                Some(completion) => handle(completion),
-                None => return Ok(count),
+            // Each kind of completion goes straight to `handle`, and so is built where that wants it.
+            let polled = self.ring.poll(
+                #[inline(always)]
+                |polled| handle(Completion::new(polled)),
+            );
+            if polled?.is_none() {
+                return Ok(count);
             }
         }
         Ok(max)

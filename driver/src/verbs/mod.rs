@@ -9,6 +9,7 @@ mod cq;
 mod domain;
 mod events;
 mod exposure;
+mod finally;
 mod kept;
 pub mod op;
 mod path;

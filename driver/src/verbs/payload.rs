@@ -52,10 +52,15 @@ pub(super) mod sealed {
 
     /// With `whole`, buffers count by their capacity instead of their length.
     pub trait Segments {
+        /// Whether it needs none of the care that `is_plain` spares the next two.
+        #[inline(always)]
+        fn is_plain(&self, _bounds: &Bounds, _whole: bool) -> bool {
+            true
+        }
         /// The message's length, or with `whole` a bound on it, if the queue can take it.
-        fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError>;
+        fn measure(&self, bounds: &Bounds, whole: bool, is_plain: bool) -> Result<u32, PostError>;
         /// Writes the data segments, and returns what must be kept until the request completes.
-        fn write(self, wqe: &mut Wqe<'_>, whole: bool) -> BufferList;
+        fn write(self, wqe: &mut Wqe<'_>, whole: bool, is_plain: bool) -> BufferList;
     }
 }
 
@@ -104,13 +109,14 @@ fn check_len(len: u64, limit: u32) -> Result<u32, PostError> {
     if len <= limit.into() { Ok(len as u32) } else { Err(PostError::TooLong { len, limit }) }
 }
 
+/// Runs one of two copies of `post`. In the usual one, a WQE of one buffer has a constant size.
 #[inline(always)]
-fn push(wqe: &mut Wqe<'_>, segment: DataSegment) {
-    // The card would take a length of 0 for 2 GiB.
-    if segment.length != 0 {
-        wqe.push(segment);
+pub(super) fn by_plainness<R>(is_plain: bool, post: impl FnOnce(bool) -> R) -> R {
+    if is_plain {
+        post(true)
     } else {
         std::hint::cold_path();
+        post(false)
     }
 }
 
@@ -118,16 +124,26 @@ impl Payload for Buffer {}
 impl Destination for Buffer {}
 
 impl Segments for Buffer {
+    /// If it is of the queue's domain and not empty.
     #[inline(always)]
-    fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError> {
-        // What arrives is checked against its capacity anyway.
-        let len = if whole { MAX_LEN } else { self.segment(false).length.get() };
-        bounds.check_domain(self.domain()).map(|()| len)
+    fn is_plain(&self, bounds: &Bounds, whole: bool) -> bool {
+        self.has_room_in(bounds.domain) && (whole || self.segment(false).length != 0)
     }
 
     #[inline(always)]
-    fn write(self, wqe: &mut Wqe<'_>, whole: bool) -> BufferList {
-        push(wqe, self.segment(whole));
+    fn measure(&self, bounds: &Bounds, whole: bool, is_plain: bool) -> Result<u32, PostError> {
+        // What arrives is checked against its capacity anyway.
+        let len = if whole { MAX_LEN } else { self.segment(false).length.get() };
+        if is_plain { Ok(len) } else { bounds.check_domain(self.domain()).map(|()| len) }
+    }
+
+    #[inline(always)]
+    fn write(self, wqe: &mut Wqe<'_>, whole: bool, is_plain: bool) -> BufferList {
+        if is_plain {
+            wqe.push_ready(self.segment(whole))
+        } else {
+            wqe.push_data(self.segment(whole))
+        }
         self.into()
     }
 }
@@ -137,14 +153,14 @@ impl Destination for BufferList {}
 
 impl Segments for BufferList {
     #[inline]
-    fn measure(&self, bounds: &Bounds, whole: bool) -> Result<u32, PostError> {
+    fn measure(&self, bounds: &Bounds, whole: bool, _: bool) -> Result<u32, PostError> {
         self.iter().try_for_each(|buffer| bounds.check_domain(buffer.domain()))?;
         bounds.check_list(self.iter().map(|buffer| buffer.segment(whole).length.get()))
     }
 
     #[inline]
-    fn write(self, wqe: &mut Wqe<'_>, whole: bool) -> BufferList {
-        self.iter().for_each(|buffer| push(wqe, buffer.segment(whole)));
+    fn write(self, wqe: &mut Wqe<'_>, whole: bool, _: bool) -> BufferList {
+        self.iter().for_each(|buffer| wqe.push_data(buffer.segment(whole)));
         self
     }
 }
@@ -153,7 +169,7 @@ impl Payload for Inline<'_> {}
 
 impl Segments for Inline<'_> {
     #[inline(always)]
-    fn measure(&self, bounds: &Bounds, _: bool) -> Result<u32, PostError> {
+    fn measure(&self, bounds: &Bounds, _: bool, _: bool) -> Result<u32, PostError> {
         let (len, limit) = (self.0.len(), bounds.inline_len);
         if len <= limit as usize {
             Ok(len as u32)
@@ -163,7 +179,7 @@ impl Segments for Inline<'_> {
     }
 
     #[inline(always)]
-    fn write(self, wqe: &mut Wqe<'_>, _: bool) -> BufferList {
+    fn write(self, wqe: &mut Wqe<'_>, _: bool, _: bool) -> BufferList {
         if !self.0.is_empty() {
             wqe.push_inline(self.0);
         }
@@ -176,15 +192,15 @@ impl Destination for RawSegments<'_> {}
 
 impl Segments for RawSegments<'_> {
     #[inline(always)]
-    fn measure(&self, bounds: &Bounds, _: bool) -> Result<u32, PostError> {
+    fn measure(&self, bounds: &Bounds, _: bool, _: bool) -> Result<u32, PostError> {
         self.0.iter().try_for_each(|segment| check_len(segment.len.into(), MAX_LEN).map(drop))?;
         bounds.check_list(self.0.iter().map(|segment| segment.len))
     }
 
     #[inline(always)]
-    fn write(self, wqe: &mut Wqe<'_>, _: bool) -> BufferList {
+    fn write(self, wqe: &mut Wqe<'_>, _: bool, _: bool) -> BufferList {
         for &RawSegment { address, len, key } in self.0 {
-            push(wqe, DataSegment::new(address, len, key));
+            wqe.push_data(&DataSegment::new(address, len, key));
         }
         BufferList::new()
     }

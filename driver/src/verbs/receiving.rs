@@ -1,20 +1,25 @@
 //! Posting receives, to a queue pair's own queue or to a shared one.
 
-use super::payload::Bounds;
+use super::finally::finally;
+use super::payload::{Bounds, by_plainness};
 use super::posted::{Posted, Transfer};
 use super::{CompletionKind, Destination};
 use crate::error::Refused;
-use crate::ring::receive::Receiving;
+use crate::ring::receive::{Batch, Receiving};
+use crate::ring::wqe::Wqe;
 
 /// A [`ReceiveQueue`](crate::ReceiveQueue) or a [`SharedReceiveQueue`](crate::SharedReceiveQueue).
 pub trait Receiver: Post {}
 
 /// Receives that reach the card together. See [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
-pub struct ReceiveBatch<'a, Q: Receiver>(pub(super) &'a mut Q);
+pub struct ReceiveBatch<'a, Q: Receiver> {
+    batch: <Q::Ring as Receiving<Posted>>::Batch<'a>,
+    bounds: &'a Bounds,
+}
 
 /// Unnameable outside the crate, which seals [`Receiver`].
 pub trait Post {
-    type Ring: Receiving<Posted>;
+    type Ring: Receiving<Posted> + 'static;
     const DATAGRAM: bool;
 
     fn parts(&mut self) -> (&mut Self::Ring, &Bounds);
@@ -26,33 +31,64 @@ pub(super) fn post<Q: Post, P: Destination>(
     destination: P,
     tag: u64,
 ) -> Result<(), Refused<P>> {
-    write(queue, destination, tag)?;
-    queue.parts().0.publish();
-    Ok(())
+    let (ring, bounds) = queue.parts();
+    offer(
+        bounds,
+        destination,
+        #[inline(always)]
+        |destination, len, is_plain| {
+            ring.post(Q::DATAGRAM, destination, build::<Q, P>(tag, len, is_plain))
+        },
+    )
+}
+
+/// Has `write` put `destination` on its ring, if the queue can take it.
+#[inline(always)]
+fn offer<P: Destination>(
+    bounds: &Bounds,
+    destination: P,
+    write: impl FnOnce(P, u32, bool) -> Result<(), P>,
+) -> Result<(), Refused<P>> {
+    by_plainness(
+        destination.is_plain(bounds, true),
+        #[inline(always)]
+        |is_plain| match destination.measure(bounds, true, is_plain) {
+            Ok(len) => write(destination, len, is_plain)
+                .map_err(|destination| Refused::new(bounds.full(), destination)),
+            Err(error) => Err(Refused::new(error, destination)),
+        },
+    )
 }
 
 #[inline(always)]
-fn write<Q: Post, P: Destination>(
-    queue: &mut Q,
-    destination: P,
+fn build<Q: Post, P: Destination>(
     tag: u64,
-) -> Result<(), Refused<P>> {
-    let (ring, bounds) = queue.parts();
-    let len = match destination.measure(bounds, true) {
-        Ok(len) => len,
-        Err(error) => return Err(Refused::new(error, destination)),
-    };
-    let written = ring.write(
-        Q::DATAGRAM,
-        destination,
+    len: u32,
+    is_plain: bool,
+) -> impl FnOnce(P, &mut Wqe<'_>) -> Posted {
+    // Only an argument can have an attribute.
+    std::convert::identity(
         #[inline(always)]
-        |destination, wqe| {
-            let posted =
-                Transfer::new(CompletionKind::Receive, tag, destination.write(wqe, true), len);
+        move |destination: P, wqe: &mut Wqe<'_>| {
+            let buffers = destination.write(wqe, true, is_plain);
+            let posted = Transfer::new(CompletionKind::Receive, tag, buffers, len);
             Posted::Transfer(Transfer { datagram: Q::DATAGRAM, ..posted })
         },
-    );
-    written.map_err(|destination| Refused::new(bounds.full(), destination))
+    )
+}
+
+#[inline(always)]
+pub(super) fn batch<Q: Receiver, R>(
+    queue: &mut Q,
+    post: impl FnOnce(&mut ReceiveBatch<'_, Q>) -> R,
+) -> R {
+    let (ring, bounds) = queue.parts();
+    finally(
+        ReceiveBatch { batch: ring.batch(), bounds },
+        post,
+        #[inline(always)]
+        |mut all| all.batch.publish(),
+    )
 }
 
 impl<Q: Receiver> ReceiveBatch<'_, Q> {
@@ -62,13 +98,13 @@ impl<Q: Receiver> ReceiveBatch<'_, Q> {
     /// As for [`ReceiveQueue::post`](crate::ReceiveQueue::post).
     #[inline(always)]
     pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
-        write(self.0, destination, tag)
-    }
-}
-
-impl<Q: Receiver> Drop for ReceiveBatch<'_, Q> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.parts().0.publish();
+        offer(
+            self.bounds,
+            destination,
+            #[inline(always)]
+            |destination, len, is_plain| {
+                self.batch.write(Q::DATAGRAM, destination, build::<Q, P>(tag, len, is_plain))
+            },
+        )
     }
 }

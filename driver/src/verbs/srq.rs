@@ -173,7 +173,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// As [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
     #[inline(always)]
     pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
-        post(&mut ReceiveBatch(self))
+        receiving::batch(self, post)
     }
 }
 

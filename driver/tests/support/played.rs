@@ -118,8 +118,11 @@ impl Played {
     }
 
     pub fn complete(&mut self, is_send: bool, opcode: u8, len: u32, count: usize) {
-        let cqes: Vec<Cqe> = (0..count).map(|_| self.next_cqe(is_send, opcode, len)).collect();
-        self.write(&cqes);
+        // One at a time, as the peer's card does, which leaves the same in the processor's cache.
+        for _ in 0..count {
+            let cqe = self.next_cqe(is_send, opcode, len);
+            self.write(&[cqe]);
+        }
     }
 
     /// The entries must not straddle the end of the ring.

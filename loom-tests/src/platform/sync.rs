@@ -31,6 +31,20 @@ pub fn lock<T>(mutex: &Mutex<T>) -> loom::sync::MutexGuard<'_, T> {
     mutex.lock().expect("no model panics with a lock held")
 }
 
+/// A plain copy into DMA memory, which the card may see in any order.
+///
+/// # Safety
+/// As for `std::ptr::copy_nonoverlapping`, and `to` must be whole dwords of DMA memory.
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    for offset in (0..len).step_by(4) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let dword = from.add(offset).cast::<u32>().read_unaligned();
+            (*to.add(offset).cast::<AtomicU32>()).store(dword, Ordering::Relaxed);
+        }
+    }
+}
+
 /// Between two schedules, when none of them is left.
 pub(crate) fn forget_atomics() {
     ATOMICS.with_borrow_mut(Vec::clear);

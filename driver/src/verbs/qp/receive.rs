@@ -61,7 +61,7 @@ impl<T: Transport> ReceiveQueue<T> {
     /// Tells the card once of all that `post` posts, or once for every 256 receives.
     #[inline(always)]
     pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
-        post(&mut ReceiveBatch(self))
+        receiving::batch(self, post)
     }
 }
 

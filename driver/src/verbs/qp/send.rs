@@ -11,7 +11,8 @@ use super::Capacity;
 use super::shared::SharedQp;
 use crate::error::{PostError, Refused, Result};
 use crate::ring::send::{Announcement, SendRing, Written};
-use crate::verbs::payload::Bounds;
+use crate::verbs::finally::finally;
+use crate::verbs::payload::{Bounds, by_plainness};
 use crate::verbs::posted::{Posted, Transfer};
 use crate::verbs::{
     Buffer, Connected, Destination, Inline, Operation, Payload, Rc, RemoteAddress, Request,
@@ -32,8 +33,9 @@ pub struct SendQueue<T> {
 /// Requests that share a doorbell. See [`SendQueue::batch`].
 pub struct SendBatch<'a, T> {
     queue: &'a mut SendQueue<T>,
-    first: Option<Written>,
-    count: u8,
+    /// Of the `count` that have had no doorbell, if there are any.
+    first: Written,
+    count: u32,
 }
 
 impl<T: Transport> SendQueue<T> {
@@ -74,9 +76,15 @@ impl<T: Transport> SendQueue<T> {
         O: Operation<T>,
         P: Payload,
     {
-        let written = self.write_request(request, true)?;
-        self.ring.ring(written, 1);
-        Ok(())
+        by_plainness(
+            request.payload.is_plain(&self.bounds, false),
+            #[inline(always)]
+            |is_plain| {
+                let written = self.write_request(request, true, is_plain)?;
+                self.ring.ring(written, 1);
+                Ok(())
+            },
+        )
     }
 
     /// Rings one doorbell for all that `post` posts, or one for every 255 requests.
@@ -94,7 +102,13 @@ impl<T: Transport> SendQueue<T> {
     /// ```
     #[inline(always)]
     pub fn batch<R>(&mut self, post: impl FnOnce(&mut SendBatch<'_, T>) -> R) -> R {
-        post(&mut SendBatch { queue: self, first: None, count: 0 })
+        // The card must hear of every WQE, or it would misread the next.
+        finally(
+            SendBatch { queue: self, first: Written::NONE, count: 0 },
+            post,
+            #[inline(always)]
+            |mut batch| batch.ring(),
+        )
     }
 
     #[inline(always)]
@@ -102,13 +116,14 @@ impl<T: Transport> SendQueue<T> {
         &mut self,
         request: Request<O, P>,
         starts_batch: bool,
+        is_plain: bool,
     ) -> Result<Written, Refused<P>>
     where
         O: Operation<T>,
         P: Payload,
     {
         let Request { operation, payload, tag, immediate, signaled, solicited, fence } = request;
-        let measured = payload.measure(&self.bounds, false);
+        let measured = payload.measure(&self.bounds, false, is_plain);
         let len = match measured.and_then(|len| operation.check(&self.bounds, len).map(|()| len)) {
             Ok(len) => len,
             Err(error) => return Err(Refused::new(error, payload)),
@@ -124,7 +139,7 @@ impl<T: Transport> SendQueue<T> {
             |wqe| {
                 wqe.push(Control { flags, immediate: immediate.unwrap_or(0).into() });
                 operation.write(wqe);
-                let posted = Transfer::new(O::KIND, tag, payload.write(wqe, false), len);
+                let posted = Transfer::new(O::KIND, tag, payload.write(wqe, false, is_plain), len);
                 Posted::Transfer(Transfer { signaled, starts_batch, ..posted })
             },
         ))
@@ -208,10 +223,18 @@ impl<T: Transport> SendBatch<'_, T> {
         O: Operation<T>,
         P: Payload,
     {
-        let written = self.queue.write_request(request, self.first.is_none())?;
-        self.first.get_or_insert(written);
+        // Two copies of the code. In the usual one, both flags are constants.
+        let (is_first, is_plain) =
+            (self.count == 0, request.payload.is_plain(&self.queue.bounds, false));
+        if is_first || !is_plain {
+            let written = self.queue.write_request(request, is_first, is_plain)?;
+            self.first = if is_first { written } else { self.first };
+        } else {
+            let _ = self.queue.write_request(request, false, true)?;
+        }
         self.count += 1;
-        if u32::from(self.count) == MAX_SENDS {
+        if self.count == MAX_SENDS {
+            std::hint::cold_path();
             self.ring();
         }
         Ok(())
@@ -221,17 +244,9 @@ impl<T: Transport> SendBatch<'_, T> {
 impl<T> SendBatch<'_, T> {
     #[inline(always)]
     fn ring(&mut self) {
-        if let Some(first) = self.first.take() {
-            self.queue.ring.ring(first, std::mem::take(&mut self.count));
+        if self.count > 0 {
+            self.queue.ring.ring(self.first, std::mem::take(&mut self.count) as u8);
         }
-    }
-}
-
-/// Also when its closure panics: the card must hear of every WQE, or it would misread the next.
-impl<T> Drop for SendBatch<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.ring();
     }
 }
 
