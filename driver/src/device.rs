@@ -10,6 +10,8 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::fabric::{Agents, NodeDescription, Settings, block_on};
 use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, Subscription, TableSizes};
+#[cfg(feature = "vfio-user")]
+use crate::platform::served::Served;
 use crate::platform::sync::lock;
 use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
 use crate::platform::{Interrupt, Platform};
@@ -135,10 +137,21 @@ impl OpenOptions {
     /// Opens the card at a PCI address such as `03:00.0`, which must be bound to vfio-pci. The
     /// reset takes a second.
     ///
+    /// With the `vfio-user` feature, `unix:PATH` opens the card that `mthca sim` serves at that
+    /// socket. Such a card cannot reach the application's own memory, so registering that fails with
+    /// [`Error::PrivateMemory`](crate::Error::PrivateMemory).
+    ///
     /// # Errors
     /// One that names what is in the way. [`Error::Busy`](crate::Error::Busy) leaves the card's
     /// owner undisturbed, and a device that is no InfiniHost is never touched.
     pub fn open(&self, address: &str) -> Result<Device> {
+        match address.strip_prefix("unix:").map(Path::new) {
+            #[cfg(feature = "vfio-user")]
+            Some(socket) => return self.start(Arc::new(Served::open(socket)?), true),
+            #[cfg(not(feature = "vfio-user"))]
+            Some(_) => return Err(crate::Error::FeatureDisabled("vfio-user")),
+            None => {}
+        }
         let found = SysfsDevice::find(Path::new(PCI_DEVICES), address.parse()?)?;
         let (vendor, device) = found.ids()?;
         Model::from_pci_ids(vendor, device)?;

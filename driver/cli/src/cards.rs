@@ -10,8 +10,8 @@ use crate::Result;
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// A PCI address such as 03:00.0, or sim[:MODEL] for two cabled, simulated cards. Give it twice
-    /// for two cards
+    /// A PCI address such as 03:00.0, sim[:MODEL] for two cabled, simulated cards, or unix:SOCKET
+    /// for one that `mthca sim` serves. Give it twice for two cards
     #[arg(long = "device", value_name = "DEV", default_value = "sim")]
     targets: Vec<Target>,
     /// Use the interrupt line even if MSI-X would work
@@ -22,6 +22,7 @@ pub struct Selection {
 #[derive(Clone)]
 enum Target {
     Pci(String),
+    Served(String),
     Simulated(sim::Model),
 }
 
@@ -40,6 +41,7 @@ impl FromStr for Target {
         match text.strip_prefix("sim:") {
             Some(model) => model.parse().map(Self::Simulated).map_err(|error| format!("{error}")),
             None if text == "sim" => Ok(Self::Simulated(sim::Model::Sinai)),
+            None if text.starts_with("unix:") => Ok(Self::Served(text.to_owned())),
             None => Ok(Self::Pci(text.to_owned())),
         }
     }
@@ -47,7 +49,7 @@ impl FromStr for Target {
 
 impl Selection {
     pub fn is_one_real_card(&self) -> bool {
-        matches!(self.targets[..], [Target::Pci(_)])
+        matches!(self.targets[..], [Target::Pci(_) | Target::Served(_)])
     }
 
     pub fn open(&self, options: OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
@@ -58,11 +60,21 @@ impl Selection {
                 Cards::simulate([a, b], options, pcap)
             }
             ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
+            ([Target::Served(_), ..], Some(_)) => {
+                Err("give --pcap to `mthca sim`, which has the cables".into())
+            }
             (_, Some(_)) => {
                 Err("--pcap needs simulated cards: a real card shows no packets".into())
             }
-            ([Target::Pci(a)], None) => Cards::real(&[a], options),
-            ([Target::Pci(a), Target::Pci(b)], None) => Cards::real(&[a, b], options),
+            ([Target::Pci(a) | Target::Served(a)], None) => Cards::real(&[a], options),
+            ([Target::Pci(a), Target::Pci(b)] | [Target::Served(a), Target::Served(b)], None) => {
+                Cards::real(&[a, b], options)
+            }
+            (
+                [Target::Served(_), Target::Simulated(_)]
+                | [Target::Simulated(_), Target::Served(_)],
+                None,
+            ) => Err("a served card cannot be cabled to one in this process".into()),
             _ => Err("a real card cannot be cabled to a simulated one".into()),
         }
     }
@@ -98,15 +110,15 @@ impl Cards {
     }
 
     pub fn are_simulated(&self) -> bool {
-        self.fabric.is_some()
+        self.devices.iter().any(|device| device.info().simulated)
     }
 
     /// The first line of a report.
     pub fn heading(&self) -> String {
         let names = self.names.join(" and ");
-        match self.fabric {
-            Some(_) => format!("Simulated cards, not hardware: {names}"),
-            None => format!("Through vfio-pci: {names}"),
+        match self.are_simulated() {
+            true => format!("Simulated cards, not hardware: {names}"),
+            false => format!("Through vfio-pci: {names}"),
         }
     }
 

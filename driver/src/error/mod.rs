@@ -6,6 +6,7 @@ mod transfer;
 
 use std::io;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use mthca_firmware_cmds::CommandError;
@@ -42,6 +43,15 @@ pub enum Error {
     NotBoundToVfio { address: String, driver: Option<String> },
     #[error("the card is already open, in this process or another")]
     Busy,
+    #[error("no card is served at {}: {cause}; `mthca sim` serves one", socket.display())]
+    NoServer { socket: PathBuf, cause: io::Error },
+    #[error("this needs the `{0}` feature of the mthca crate; enable it in Cargo.toml")]
+    FeatureDisabled(&'static str),
+    #[error(
+        "a card behind a socket cannot reach the application's own memory; use a buffer, pool or \
+         region that the protection domain allocates"
+    )]
+    PrivateMemory,
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
     #[error("cannot pin {bytes} bytes for the card: {cause}{}", memlock_hint(*memlock_limit))]

@@ -13,7 +13,7 @@ use range_alloc::RangeAllocator;
 use rustix::process::{Resource, getrlimit};
 
 use super::sync::lock;
-use super::{Platform, config};
+use super::{Platform, SharedMemory, config};
 use crate::error::{Error, Result};
 
 /// Below this lie the bridge windows of 32-bit BARs, where a switch could divert the card's DMA.
@@ -52,13 +52,25 @@ impl Iommu {
     /// The memory must stay allocated until [`unmap`](Self::unmap) has succeeded, or at least for as
     /// long as the card can be made to touch it.
     pub unsafe fn map(&self, memory: NonNull<u8>, len: usize) -> Result<u64> {
+        if self.shared_memory().is_some() {
+            return Err(Error::PrivateMemory);
+        }
+        // SAFETY: the caller keeps the memory until it is unmapped.
+        self.map_by(len, |iova| unsafe { self.platform.map_dma(iova, memory, len) })
+    }
+
+    pub fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        self.platform.shared_memory()
+    }
+
+    /// Chooses an address as [`map`](Self::map) does, and has `map_at` put the memory there.
+    pub fn map_by(&self, len: usize, map_at: impl FnOnce(u64) -> io::Result<()>) -> Result<u64> {
         let mut state = lock(&self.state);
         if state.revoked {
             return Err(Error::Poll(crate::error::PollError::DeviceFailed));
         }
         let iova = state.allocate(len as u64)?;
-        // SAFETY: the caller keeps the memory until it is unmapped.
-        if let Err(cause) = unsafe { self.platform.map_dma(iova, memory, len) } {
+        if let Err(cause) = map_at(iova) {
             state.release(iova, len);
             let memlock_limit = match cause.kind() {
                 io::ErrorKind::OutOfMemory => getrlimit(Resource::Memlock).current,

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -51,26 +52,25 @@ unsafe impl Send for DmaMemory {}
 unsafe impl Sync for DmaMemory {}
 
 impl DmaMemory {
-    /// Zeroed pages with an IOMMU mapping of their own, huge ones if the system has any to spare.
+    /// Zeroed pages with an IOMMU mapping of their own.
     pub(super) fn map_new(iommu: &Arc<Iommu>, len: usize) -> Result<Self> {
-        let anonymous = |unit: usize| MmapOptions::new().len(len.next_multiple_of(unit)).clone();
-        let pages: MmapRaw = anonymous(HUGE_PAGE_SIZE)
-            .huge(Some(HUGE_PAGE_SIZE.ilog2() as u8))
-            .map_anon()
-            .or_else(|_| {
-                tracing::debug!(len, "no huge pages are free; using ordinary ones");
-                let pages = anonymous(PAGE_SIZE).map_anon()?;
-                // Only a hint, which a kernel without transparent huge pages refuses.
-                let _ = pages.advise(Advice::HugePage);
-                Ok::<_, std::io::Error>(pages)
-            })
-            .map_err(Error::system("allocate memory for the card"))?
-            .into();
+        let allocated = match iommu.shared_memory() {
+            Some(shared) => shared
+                .create(len.next_multiple_of(PAGE_SIZE))
+                .and_then(|file| Ok((MmapRaw::map_raw(&file)?, Some((shared, file))))),
+            None => private_pages(len).map(|pages| (pages, None)),
+        };
+        let (pages, file) = allocated.map_err(Error::system("allocate memory for the card"))?;
         // After a fork, copy-on-write would otherwise part this process from the pinned pages.
         pages.advise(Advice::DontFork).map_err(Error::system("keep DMA memory out of forks"))?;
         let start = NonNull::new(pages.as_mut_ptr()).ok_or(Error::Invalid("a null mapping"))?;
-        // SAFETY: the `Mapping` keeps the pages until they are unmapped.
-        let iova = unsafe { iommu.map(start, pages.len()) }?;
+        let iova = match file {
+            Some((shared, file)) => {
+                iommu.map_by(pages.len(), |at| shared.map(at, &file, pages.len()))
+            }
+            // SAFETY: the `Mapping` keeps the pages until they are unmapped.
+            None => unsafe { iommu.map(start, pages.len()) },
+        }?;
         Ok(Self { start, len, iova, owner: Owner::mapping(iommu, iova, Storage::Pages(pages)) })
     }
 
@@ -223,6 +223,20 @@ impl DmaMemory {
             NonNull::slice_from_raw_parts(start, len).as_ref().align_to()
         })
     }
+}
+
+/// Huge ones if the system has any to spare.
+fn private_pages(len: usize) -> io::Result<MmapRaw> {
+    let anonymous = |unit: usize| MmapOptions::new().len(len.next_multiple_of(unit)).clone();
+    if let Ok(huge) = anonymous(HUGE_PAGE_SIZE).huge(Some(HUGE_PAGE_SIZE.ilog2() as u8)).map_anon()
+    {
+        return Ok(huge.into());
+    }
+    tracing::debug!(len, "no huge pages are free; using ordinary ones");
+    let pages = anonymous(PAGE_SIZE).map_anon()?;
+    // Only a hint, which a kernel without transparent huge pages refuses.
+    let _ = pages.advise(Advice::HugePage);
+    Ok(pages.into())
 }
 
 impl Owner {

@@ -52,7 +52,7 @@ pub struct Doorbells(Target);
 enum Target {
     /// At least a page long.
     Mapped(Mmio),
-    #[cfg_attr(not(feature = "sim"), expect(dead_code))]
+    #[cfg_attr(not(feature = "vfio-user"), expect(dead_code))]
     Trapped(DoorbellTrap),
 }
 
@@ -62,7 +62,7 @@ impl Doorbells {
         Self(Target::Mapped(page))
     }
 
-    #[cfg(feature = "sim")]
+    #[cfg(feature = "vfio-user")]
     pub(super) fn trapped(trap: DoorbellTrap) -> Self {
         Self(Target::Trapped(trap))
     }

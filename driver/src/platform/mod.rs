@@ -9,12 +9,15 @@ mod entries;
 mod iommu;
 mod memory;
 mod mmio;
+#[cfg(feature = "vfio-user")]
+pub mod served;
 mod signal;
 #[cfg(feature = "sim")]
 pub mod sim;
 pub mod sync;
 pub mod vfio;
 
+use std::fs::File;
 use std::io;
 use std::ops::RangeInclusive;
 use std::ptr::NonNull;
@@ -56,6 +59,10 @@ pub trait Platform: Send + Sync {
     fn doorbells(&self, page: u32) -> Result<Doorbells>;
 
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>>;
+    /// For a card in another process, which takes memory from there and not by `map_dma`.
+    fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        None
+    }
     /// Pins whole pages and lets the card reach them at `iova`.
     ///
     /// # Safety
@@ -94,6 +101,14 @@ pub trait Platform: Send + Sync {
 
     /// Seeds the tags in queue numbers and keys, and starting PSNs.
     fn seed(&self) -> u64;
+}
+
+/// Memory that can be given to another process.
+pub trait SharedMemory {
+    /// A file of `len` zeroes, which cannot shrink.
+    fn create(&self, len: usize) -> io::Result<File>;
+    /// Lets the card reach it at `iova`, until [`Platform::unmap_dma`].
+    fn map(&self, iova: u64, file: &File, len: usize) -> io::Result<()>;
 }
 
 /// A moment on a platform's clock, by which a wait must end.

@@ -108,7 +108,8 @@ impl RegistrationCache {
     ///
     /// # Errors
     /// [`Error::Exhausted`] if the budget is all in use or the card has no key left,
-    /// [`Error::OverLimit`] from 2 GiB up, and [`Error::Pin`], also for a read-only mapping.
+    /// [`Error::OverLimit`] from 2 GiB up, and [`Error::Pin`], also for a read-only mapping. A
+    /// card behind a socket gives [`Error::PrivateMemory`].
     pub unsafe fn source(&mut self, memory: *const [u8]) -> Result<Buffer> {
         // SAFETY: the caller's promises.
         unsafe { self.buffer(memory.cast_mut(), false) }

@@ -84,7 +84,8 @@ impl ProtectionDomain {
     /// memory would part it from the pages that the card has.
     ///
     /// # Errors
-    /// As for [`buffer`](Self::buffer), together with the memory.
+    /// As for [`buffer`](Self::buffer), together with the memory. A card behind a socket always
+    /// gives [`Error::PrivateMemory`].
     pub fn register(&self, memory: Vec<u8>) -> Result<Buffer, Refused<Vec<u8>, Error>> {
         match check_len(memory.len()) {
             Ok(_) => Registration::pin(self, memory, KeyAccess::LOCAL_WRITE).map(Buffer::whole),

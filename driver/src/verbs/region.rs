@@ -60,7 +60,8 @@ impl ProtectionDomain {
     /// The note on `fork` at [`register`](Self::register) holds here too.
     ///
     /// # Errors
-    /// As for [`region`](Self::region), together with the memory.
+    /// As for [`region`](Self::region), together with the memory. A card behind a socket always
+    /// gives [`Error::PrivateMemory`].
     pub fn register_region<A: Access>(
         &self,
         memory: Vec<u8>,

@@ -2,6 +2,8 @@
 //!
 //! The client gets the bare card. The quirks of vfio-pci, if any, come from the guest's kernel.
 
+mod doorman;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -21,6 +23,7 @@ use vfio_bindings::bindings::vfio::{
 };
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
 
+use self::doorman::Owner;
 use crate::Card;
 use crate::model::Spec;
 
@@ -30,7 +33,8 @@ use crate::dma::HostMemory;
 const CONFIG_SIZE: u64 = 256;
 const EXPRESS_CONFIG_SIZE: u64 = 4096;
 
-/// A socket on which one client at a time can own a card. Each finds it just powered on.
+/// A socket on which one client at a time can own a card. Each finds it just powered on. One that
+/// comes meanwhile is refused with `EBUSY`.
 ///
 /// Dropping it removes the socket. A client that is connected then is served until it leaves.
 #[derive(Debug)]
@@ -44,11 +48,12 @@ impl Server {
     pub fn start(card: Card, path: &Path) -> io::Result<Self> {
         card.claim().map_err(|busy| io::Error::new(io::ErrorKind::ResourceBusy, busy))?;
         let spec = card.spec();
-        let mut backend = Backend { card, spec, files: HashMap::new() };
+        let mut backend = Backend { card, spec, files: HashMap::new(), owner: Owner::default() };
         let listener = UnixListener::bind(path).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
         })?;
         let server = Self { path: path.to_owned(), stopping: Arc::default() };
+        doorman::start(listener.try_clone()?, backend.owner.clone(), Arc::clone(&server.stopping))?;
         let stopping = Arc::clone(&server.stopping);
         thread::Builder::new().name("mthca-vfio-user".into()).spawn(move || {
             let protocol =
@@ -123,10 +128,12 @@ struct Backend {
     spec: Spec,
     /// The client's memory by device and inode. It sends a descriptor with every small mapping.
     files: HashMap<(u64, u64), Arc<MmapRaw>>,
+    owner: Owner,
 }
 
 impl Backend {
     fn power_off(&mut self) {
+        self.owner.leave();
         self.card.operate(|slot| {
             slot.chip.restart();
             slot.chip.disconnect();
@@ -162,6 +169,8 @@ fn check_access(spec: Spec, region: u32, offset: u64, len: usize) -> io::Result<
 
 impl ServerBackend for Backend {
     fn region_read(&mut self, region: u32, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        // Every client begins by reading the card's IDs.
+        self.owner.arrive();
         check_access(self.spec, region, offset, out.len())?;
         self.card.operate(|slot| match region {
             // No configuration cycle is this long: the client is taking a copy for its own use.

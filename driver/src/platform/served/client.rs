@@ -1,0 +1,226 @@
+//! The client's half of vfio-user, as far as a driver needs it.
+//!
+//! The `vfio_user` crate's own client ignores error replies, and waits without end.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown,
+    SocketAddrUnix, SocketFlags, SocketType,
+};
+use vfio_bindings::bindings::vfio::{VFIO_DMA_MAP_FLAG_READ, VFIO_DMA_MAP_FLAG_WRITE};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// A server that takes longer over one request has hung.
+const REPLY_DEADLINE: Duration = Duration::from_secs(10);
+const LONGEST_REPLY: usize = 8192;
+
+const FLAG_REPLY: u32 = 1;
+const FLAG_ERROR: u32 = 1 << 5;
+
+#[derive(Clone, Copy)]
+enum Command {
+    Version = 1,
+    DmaMap = 2,
+    DmaUnmap = 3,
+    RegionInfo = 5,
+    SetInterrupts = 8,
+    RegionRead = 9,
+    RegionWrite = 10,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    id: u16,
+    command: u16,
+    /// With the header.
+    len: u32,
+    flags: u32,
+    errno: u32,
+}
+
+/// One request at a time, each of which waits for its reply.
+pub struct Client {
+    socket: OwnedFd,
+    last_id: u16,
+    lost: Option<Loss>,
+}
+
+/// Why no more requests can be made.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Loss {
+    #[error("the server has closed the connection")]
+    Closed,
+    #[error("the server has not answered in {REPLY_DEADLINE:?}")]
+    Hung,
+    #[error("the server does not speak vfio-user")]
+    Garbled,
+    #[error("the connection has failed: {0}")]
+    Failed(Errno),
+}
+
+impl Client {
+    /// Fails with `ResourceBusy` if the server has another client.
+    pub fn connect(path: &Path) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        let mut client = Self { socket, last_id: 0, lost: None };
+        let version = [[0u16, 1].as_bytes(), b"{\"capabilities\":{}}\0"];
+        client.call(Command::Version, &version, None)?;
+        Ok(client)
+    }
+
+    /// Whether the server has ended the connection, and so has let go of all memory. One that only
+    /// hangs may yet go on.
+    pub fn is_closed(&self) -> bool {
+        matches!(self.lost, Some(Loss::Closed))
+    }
+
+    pub fn region_len(&mut self, region: u32) -> io::Result<u64> {
+        let request = [32, 0, region, 0, 0, 0, 0, 0];
+        let reply = self.call(Command::RegionInfo, &[request.as_bytes()], None)?;
+        let ([_, _, len, _], _) =
+            <[u64; 4]>::read_from_prefix(&reply).map_err(|_| self.lose(Loss::Garbled))?;
+        Ok(len)
+    }
+
+    pub fn read(&mut self, region: u32, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        let place = [region, out.len() as u32];
+        let reply = self.call(Command::RegionRead, &[offset.as_bytes(), place.as_bytes()], None)?;
+        // The request comes back before the data.
+        let data = reply.get(16..).filter(|data| data.len() == out.len());
+        out.copy_from_slice(data.ok_or_else(|| self.lose(Loss::Garbled))?);
+        Ok(())
+    }
+
+    pub fn write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
+        let place = [region, data.len() as u32];
+        let request = [offset.as_bytes(), place.as_bytes(), data];
+        self.call(Command::RegionWrite, &request, None).map(drop)
+    }
+
+    /// Lets the card reach the first `len` bytes of `file` at `iova`.
+    pub fn map(&mut self, iova: u64, file: BorrowedFd<'_>, len: u64) -> io::Result<()> {
+        let size_and_flags = [32, VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE];
+        let extent = [0, iova, len];
+        let request = [size_and_flags.as_bytes(), extent.as_bytes()];
+        self.call(Command::DmaMap, &request, Some(file)).map(drop)
+    }
+
+    pub fn unmap(&mut self, iova: u64, len: u64) -> io::Result<()> {
+        let (size_and_flags, extent) = ([24u32, 0], [iova, len]);
+        let request = [size_and_flags.as_bytes(), extent.as_bytes()];
+        self.call(Command::DmaUnmap, &request, None).map(drop)
+    }
+
+    /// Acts on the first `count` interrupts of a kind, as `VFIO_DEVICE_SET_IRQS` does.
+    pub fn set_interrupts(
+        &mut self,
+        kind: u32,
+        flags: u32,
+        count: u32,
+        eventfd: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let request = [20, flags, kind, 0, count];
+        self.call(Command::SetInterrupts, &[request.as_bytes()], eventfd).map(drop)
+    }
+
+    /// Returns the body of the reply.
+    fn call(
+        &mut self,
+        command: Command,
+        parts: &[&[u8]],
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Vec<u8>> {
+        if let Some(loss) = self.lost {
+            return Err(io::Error::other(loss));
+        }
+        self.last_id = self.last_id.wrapping_add(1);
+        let body = parts.concat();
+        let len = (size_of::<Header>() + body.len()) as u32;
+        let request = Header { id: self.last_id, command: command as u16, len, flags: 0, errno: 0 };
+        let reply = self.send(&request, &body, descriptor).and_then(|()| self.receive(&request));
+        match reply.map_err(|loss| self.lose(loss))? {
+            (Header { flags, .. }, body) if flags & FLAG_ERROR == 0 => Ok(body),
+            (Header { errno: 0, .. }, _) => Err(io::Error::other("the server has refused")),
+            (Header { errno, .. }, _) => Err(io::Error::from_raw_os_error(errno as i32)),
+        }
+    }
+
+    /// With only one short request under way, the socket always has room for it.
+    fn send(
+        &self,
+        header: &Header,
+        body: &[u8],
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Loss> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        let message = [header.as_bytes(), body].map(IoSlice::new);
+        match net::sendmsg(&self.socket, &message, &mut control, SendFlags::NOSIGNAL)? {
+            sent if sent == header.len as usize => Ok(()),
+            _ => Err(Loss::Failed(Errno::AGAIN)),
+        }
+    }
+
+    fn receive(&self, request: &Header) -> Result<(Header, Vec<u8>), Loss> {
+        let deadline = Instant::now() + REPLY_DEADLINE;
+        let mut reply = Header::new_zeroed();
+        self.fill(reply.as_mut_bytes(), deadline)?;
+        let answers = (reply.id, reply.command) == (request.id, request.command)
+            && reply.flags & FLAG_REPLY != 0;
+        let len = (reply.len as usize).checked_sub(size_of::<Header>());
+        let mut body =
+            vec![0; len.filter(|&len| answers && len <= LONGEST_REPLY).ok_or(Loss::Garbled)?];
+        self.fill(&mut body, deadline)?;
+        Ok((reply, body))
+    }
+
+    fn fill(&self, mut out: &mut [u8], deadline: Instant) -> Result<(), Loss> {
+        while !out.is_empty() {
+            // The clock is read first, so that a process that was stopped still gets a last look.
+            let left = deadline.saturating_duration_since(Instant::now());
+            match rustix::io::read(&self.socket, &mut *out) {
+                Ok(0) => return Err(Loss::Closed),
+                Ok(read) => out = &mut out[read..],
+                Err(Errno::AGAIN) if left.is_zero() => return Err(Loss::Hung),
+                Err(Errno::AGAIN) => {
+                    let timeout = Timespec::try_from(left).unwrap_or_default();
+                    // Whatever ends the sleep, the next read tells.
+                    let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&timeout));
+                }
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn lose(&mut self, loss: Loss) -> io::Error {
+        self.lost = Some(loss);
+        // A server that goes on after all then frees the card.
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+        tracing::debug!(%loss, "the served card is lost");
+        let kind = if let Loss::Hung = loss { ErrorKind::TimedOut } else { ErrorKind::Other };
+        io::Error::new(kind, loss)
+    }
+}
+
+impl From<Errno> for Loss {
+    fn from(errno: Errno) -> Self {
+        match errno {
+            Errno::PIPE | Errno::CONNRESET => Self::Closed,
+            other => Self::Failed(other),
+        }
+    }
+}
