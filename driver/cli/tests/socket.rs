@@ -107,7 +107,8 @@ fn two_processes_play_pingpong_on_every_model() {
         let simulator = Simulator::start(model);
         for (options, size) in [("--transport rc", 3 << 20), ("--transport ud --intx", 1024)] {
             let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-            let command = format!("pingpong {options} --size {size} --iters 5 --port {port} --json");
+            let command =
+                format!("pingpong {options} --size {size} --iters 5 --port {port} --json");
             let server = simulator.run(1, &command);
             let client = simulator.run(0, &format!("{command} 127.0.0.1"));
             for end in [client, server] {

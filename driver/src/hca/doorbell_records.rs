@@ -115,7 +115,10 @@ impl RecordLease {
 
 impl Drop for RecordLease {
     fn drop(&mut self) {
-        if let Some((rank, record)) = &self.taken {
+        // A failed card may still have the queue, and reads the record if it could not be cut off.
+        if let Some((rank, record)) = &self.taken
+            && self.hca.firmware.stopped().is_none()
+        {
             record.replace(doorbell::Record::default());
             lock(&self.hca.records.groups)[usize::from(self.kind.grows_upward())]
                 .free
