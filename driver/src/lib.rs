@@ -76,12 +76,13 @@ pub use self::verbs::{
     SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
 };
 
+// A package has only what is under `driver`. Cargo copies the README there, and `docs` is a link.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/simulator.md")]
+#[doc = include_str!("../docs/simulator.md")]
 struct SimulatorPage;
 
 // A buffer is one pointer, and the halves of a queue pair can go to different threads.

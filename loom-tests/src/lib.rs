@@ -8,13 +8,14 @@
 #![allow(clippy::new_without_default, reason = "likewise")]
 
 pub mod card;
-#[path = "../../driver/src/error/poll.rs"]
+// `driver-src` is a link. `cargo package --workspace` builds this crate too, from its folder alone.
+#[path = "../driver-src/error/poll.rs"]
 pub mod error;
 pub mod host;
 pub mod mutant;
 pub mod platform;
 pub mod rig;
-#[path = "../../driver/src/ring/mod.rs"]
+#[path = "../driver-src/ring/mod.rs"]
 pub mod ring;
 
 use std::cell::RefCell;

@@ -1,13 +1,13 @@
 //! The driver's own entries, doorbells and barriers, over memory that loom can see.
 
-#[path = "../../../driver/src/platform/barrier.rs"]
+#[path = "../../driver-src/platform/barrier.rs"]
 pub mod barrier;
 mod bus;
-#[path = "../../../driver/src/platform/entries.rs"]
+#[path = "../../driver-src/platform/entries.rs"]
 mod entries;
 mod memory;
 #[expect(dead_code, reason = "no model maps a BAR")]
-#[path = "../../../driver/src/platform/mmio.rs"]
+#[path = "../../driver-src/platform/mmio.rs"]
 mod mmio;
 pub mod sync;
 
