@@ -34,7 +34,10 @@ fn offset_of(ring: &DmaMemory, position: u32) -> usize {
 
 /// Writes an entry of a completion or event ring, which the consumer index has said is free.
 pub fn fill_entry(ring: &DmaMemory, position: u32, dwords: [u32; 8]) {
-    assert_released(ring, position);
+    // The first lap needs no check, and its read would hide the write's race from loom's search.
+    if position as usize * ENTRY_SIZE >= ring.len() {
+        assert_released(ring, position);
+    }
     ring.fill(offset_of(ring, position), dwords);
 }
 

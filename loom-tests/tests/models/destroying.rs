@@ -61,6 +61,28 @@ fn a_queue_destroyed_on_a_lying_card_returns_each_request_once() {
     }
 }
 
+#[test]
+fn a_new_queue_is_known_before_its_first_completion() {
+    for (shape, is_on_slow_path) in
+        shapes(EVERY_KIND, 1).flat_map(|shape| [(shape, false), (shape, true)])
+    {
+        check(3, move || {
+            let (poller, cq, control) = shape.completion_queue();
+            if is_on_slow_path {
+                control.alerts.raise(Alert::Notes);
+            }
+            let poller = repeat(poller, 1, Poller::poll);
+            let (mut poster, queue, _slots) = shape.work_queue(&control);
+            poster.post(1);
+            Card { queue, cq }.run();
+            let mut poller = poller.join().unwrap();
+            sometimes("it ends during the race", !poller.ended.is_empty());
+            poller.poll();
+            poller.assert_ended(&[End::Done]);
+        });
+    }
+}
+
 /// It leaves no lease, so a new queue takes its number and its room at once.
 #[test]
 fn an_idle_queue_is_replaced_under_its_poller() {
@@ -103,6 +125,8 @@ fn what_the_card_wrote_before_it_stopped_comes_before_the_error() {
         check(3, move || {
             let Rig { mut poster, poller, mut card, control, .. } = Rig::new(shape);
             poster.post(2);
+            // On its slow path, the poller reads the alerts and the ring side by side.
+            control.alerts.raise(Alert::Notes);
             let poller = repeat(poller, 1, Poller::poll);
             card.run();
             control.alerts.raise(alert);
