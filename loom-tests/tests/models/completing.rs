@@ -97,16 +97,16 @@ fn a_chain_of_a_lying_length_takes_only_what_is_posted() {
     }
 }
 
-/// After `start` requests the card does `act` in the old ring, and again in the new one while the
-/// driver moves what the old one holds.
-fn resize(shape: Shape, start: u32, entries: u32, act: fn(&mut Card)) -> Rig {
+/// After `start` requests the card does `act` some `times` in the old ring, and once in the new one
+/// while the driver moves what the old one holds.
+fn resize(shape: Shape, start: u32, entries: u32, times: u32, act: fn(&mut Card)) -> Rig {
     let Rig { mut poster, mut poller, mut card, control, slots } = Rig::after(shape, start);
     poster.post(2);
     poller.ring.synchronize();
     let ((ring, memory), status) = (owned_ring(entries), Register::default());
     let answer = status.clone();
     let card = thread::spawn(move || {
-        act(&mut card);
+        (0..times).for_each(|_| act(&mut card));
         card.cq.move_to(memory);
         answer.write_by_card(1);
         act(&mut card);
@@ -129,7 +129,7 @@ fn a_resize_under_traffic_keeps_completions_in_order() {
         {
             check(2, move || {
                 let Rig { mut poster, mut poller, mut card, .. } =
-                    resize(shape, start, entries, Card::run);
+                    resize(shape, start, entries, 1, Card::run);
                 finish(&mut poster, &mut card, &mut poller, start + 4);
             });
         }
@@ -141,8 +141,8 @@ fn a_resize_under_traffic_keeps_completions_in_order() {
 fn a_resize_on_a_lying_card_ends_no_request_twice() {
     for shape in shapes(&[Kind::Receive], 2) {
         check(1, move || {
-            let lies = |card: &mut Card| (0..3).for_each(|_| card.lie(|cqe| cqe.wqe.set(0)));
-            let Rig { mut poller, .. } = resize(shape, 0, 2, lies);
+            let lie = |card: &mut Card| card.lie(|cqe| cqe.wqe.set(0));
+            let Rig { mut poller, .. } = resize(shape, 0, 2, 3, lie);
             poller.poll();
             assert_eq!(poller.numbers(), [0]);
         });

@@ -7,17 +7,24 @@ use mthca_loom_tests::rig::{EVERY_KIND, Generation, Kind, Rig, Shape, Slots, fin
 use mthca_loom_tests::ring::inbox::Requests;
 use mthca_loom_tests::{check, repeat, sometimes};
 
+/// Posted one by one, and then as a batch, which has code of its own.
 fn two_requests(shape: Shape, way: Way) {
-    check(2, move || {
-        let Rig { mut poster, poller, card, .. } = Rig::new(shape);
-        let (card, poller) =
-            (repeat(card, 2, move |card| card.step(way)), repeat(poller, 2, Poller::poll));
-        poster.post(1);
-        poster.post(1);
-        let mut poller = poller.join().unwrap();
-        sometimes("both end during the race", poller.ended.len() == 2);
-        finish(&mut poster, &mut card.join().unwrap(), &mut poller, 2);
-    });
+    for batches in [&[1, 1][..], &[2]] {
+        check(2, move || {
+            let Rig { mut poster, poller, card, .. } = Rig::new(shape);
+            let card = repeat(card, 2, move |card| card.step(way));
+            let poller = repeat(poller, 2, Poller::poll);
+            batches.iter().for_each(|&count| poster.post(count));
+            let mut poller = poller.join().unwrap();
+            sometimes("both end during the race", poller.ended.len() == 2);
+            let mut card = card.join().unwrap();
+            for _ in 0..2 {
+                card.step(way);
+                poller.poll();
+            }
+            poller.assert_ended(&[End::Done; 2]);
+        });
+    }
 }
 
 #[test]
@@ -120,6 +127,21 @@ fn a_lying_card_causes_no_race_between_poster_and_poller() {
             sometimes("a lie names an empty slot", !poller.errors.is_empty());
             // Each lie is an error, or ends the oldest request that had been posted by then.
             assert_eq!(poller.numbers(), Vec::from_iter(0..2 - poller.errors.len() as u32));
+        });
+    }
+}
+
+#[test]
+fn a_lying_card_causes_no_race_with_a_batch() {
+    for shape in shapes(EVERY_KIND, 2) {
+        check(3, move || {
+            let Rig { mut poster, poller, mut card, .. } = Rig::new(shape);
+            card.lie(|_| ());
+            let poller = repeat(poller, 1, Poller::poll);
+            poster.post(2);
+            let poller = poller.join().unwrap();
+            sometimes("the lie names a filled slot", poller.errors.is_empty());
+            assert_eq!(poller.numbers(), Vec::from_iter(0..1 - poller.errors.len() as u32));
         });
     }
 }
