@@ -10,10 +10,11 @@ use std::time::Duration;
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::pci::capability::READ_REQUEST_MASK;
 use mthca_abi::card::pci::{command, config};
-use mthca_abi::card::registers::{BAR_CARD_MEMORY, BAR_DOORBELLS, BAR_REGISTERS};
+use mthca_abi::card::registers::BAR_DOORBELLS;
 use rustix::io::Errno;
 
 use super::Card;
+use super::host::Host;
 use super::world::Slot;
 use crate::chip::config::{ConfigSpace, MSIX_ENABLE, bar_offset};
 use crate::chip::faults::CardFault;
@@ -21,12 +22,6 @@ use crate::chip::limits::{DOORBELLS_SIZE, MSIX_VECTORS};
 use crate::dma::HostMemory;
 use crate::model::Spec;
 
-/// Where the host has put the BARs.
-const BAR_ADDRESSES: [(u8, u64); 3] =
-    [(BAR_CARD_MEMORY, 0xe000_0000), (BAR_REGISTERS, 0xfe90_0000), (BAR_DOORBELLS, 0xfd00_0000)];
-/// 39 bits, less the window for interrupt messages.
-const IOVA_RANGES: [RangeInclusive<u64>; 2] = [0..=0xfedf_ffff, 0xfef0_0000..=(1 << 39) - 1];
-const MAX_MAPPINGS: usize = 65_535;
 const PAYLOAD_SIZE_MASK: u16 = 0xe0;
 
 /// The bits of a configuration byte that the kernel keeps to itself, for reads and writes alike.
@@ -47,8 +42,8 @@ fn is_read_only(spec: Spec, offset: u16) -> bool {
     word == spec.msix_control() || spec.device_control().is_some_and(|control| word == control + 8)
 }
 
-fn restore_bars(slot: &mut Slot) {
-    for (bar, address) in BAR_ADDRESSES {
+fn restore_bars(slot: &mut Slot, host: &Host) {
+    for (bar, address) in host.bar_addresses() {
         slot.chip.config_write(bar_offset(bar), &address.to_le_bytes(), slot.clock);
     }
 }
@@ -80,13 +75,16 @@ impl Function {
     pub(super) fn open(card: Card) -> Self {
         let spec = card.spec();
         let mut cached = ConfigSpace::new(spec);
-        for (bar, address) in BAR_ADDRESSES {
+        for (bar, address) in card.fabric.host.bar_addresses() {
             cached.write(bar_offset(bar), &address.to_le_bytes());
         }
         card.operate(|slot| {
             // The kernel waits for a card that its last owner left restarting.
             slot.chip.end_silence();
-            restore_bars(slot);
+            if let Some(at) = spec.device_control() {
+                cached.write(at, &slot.chip.config.word(at).to_le_bytes());
+            }
+            restore_bars(slot, &card.fabric.host);
             slot.chip.config_write(config::COMMAND, &command::MEMORY.to_le_bytes(), slot.clock);
             if card.fabric.plain_doorbells {
                 slot.plain_doorbells = HostMemory::allocate(DOORBELLS_SIZE);
@@ -123,7 +121,7 @@ impl Function {
 
         self.card.operate(|slot| {
             if offset == config::COMMAND {
-                restore_bars(slot);
+                restore_bars(slot, &self.card.fabric.host);
             }
             for (at, new) in (offset..=u16::MAX).zip(data) {
                 let kept =
@@ -164,7 +162,7 @@ impl Function {
 
     /// The bus addresses that may be mapped.
     pub fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
-        IOVA_RANGES.to_vec()
+        self.card.fabric.host.iova_ranges().to_vec()
     }
 
     /// Lets the card reach `memory` at `iova`, by the rules of the kernel's type-1 IOMMU.
@@ -172,7 +170,8 @@ impl Function {
     /// # Errors
     ///
     /// `EINVAL` unless all three are whole pages and the range is allowed, `EEXIST` if it overlaps
-    /// a mapping, `ENOSPC` after 65,535 mappings, and `ENOMEM` for a planned fault.
+    /// a mapping, `ENOSPC` beyond the [limit](crate::FabricBuilder::mapping_limit), and `ENOMEM` for
+    /// a planned fault.
     ///
     /// # Safety
     ///
@@ -184,14 +183,15 @@ impl Function {
         let holds = |allowed: &RangeInclusive<u64>| {
             allowed.contains(&range.start) && allowed.contains(&(range.end - 1))
         };
-        if !IOVA_RANGES.iter().any(holds) || !memory.addr().get().is_multiple_of(PAGE_SIZE) {
+        let host = &self.card.fabric.host;
+        if !host.iova_ranges().iter().any(holds) || !memory.addr().get().is_multiple_of(PAGE_SIZE) {
             return Err(Errno::INVAL.into());
         }
         // SAFETY: the caller keeps it valid until `dma_unmap` or `drop` removes the mapping.
         let memory = unsafe { HostMemory::borrowed(memory, len) };
         let mut mappings = lock(&self.mappings);
         self.card.operate(|slot| {
-            if *mappings == MAX_MAPPINGS {
+            if *mappings == host.mapping_limit {
                 return Err(Errno::NOSPC.into());
             }
             if slot.chip.core.faults.strikes(CardFault::MappingFails) {

@@ -5,6 +5,7 @@ mod capture;
 mod card;
 mod faults;
 mod function;
+mod host;
 mod runner;
 mod world;
 
@@ -19,6 +20,7 @@ use self::capture::Capture;
 pub use self::card::{Busy, Card, RegionError, Usage};
 pub use self::faults::{Fate, PacketFaults};
 pub use self::function::Function;
+use self::host::{ADDRESS_BITS, Host};
 use self::runner::Runner;
 use self::world::World;
 use crate::model::Spec;
@@ -39,6 +41,7 @@ pub struct FabricBuilder {
     hidden_memory: bool,
     recovery_mode: bool,
     firmware: Option<[u16; 3]>,
+    host: Host,
 }
 
 impl FabricBuilder {
@@ -104,6 +107,24 @@ impl FabricBuilder {
         self
     }
 
+    /// Puts BAR 4, the memory of cards that have their own, at 4 GiB. By default it is below.
+    pub fn high_card_memory(mut self) -> Self {
+        self.host.high_card_memory = true;
+        self
+    }
+
+    /// The width of the IOMMU's addresses, from 32 to 64. The default is 39.
+    pub fn iommu_bits(mut self, bits: u32) -> Self {
+        self.host.address_bits = bits;
+        self
+    }
+
+    /// The most DMA mappings that a card can have. The default is the kernel's 65,535.
+    pub fn mapping_limit(mut self, count: usize) -> Self {
+        self.host.mapping_limit = count;
+        self
+    }
+
     /// Gives the cards the device ID of flash recovery, and no firmware to answer commands.
     pub fn recovery_mode(mut self) -> Self {
         self.recovery_mode = true;
@@ -119,12 +140,15 @@ impl FabricBuilder {
         self
     }
 
-    /// Fails if there is no card, if the switch has too few ports, or if the capture file cannot be
-    /// created.
+    /// Fails if there is no card, if the switch has too few ports, if the IOMMU's width is out of
+    /// range, or if the capture file cannot be created.
     pub fn build(self) -> io::Result<Fabric> {
         let invalid = |message: String| Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         if self.models.is_empty() {
             return invalid("a fabric needs a card".into());
+        }
+        if !ADDRESS_BITS.contains(&self.host.address_bits) {
+            return invalid(format!("an IOMMU has {ADDRESS_BITS:?} address bits"));
         }
         let spec = |&model: &Model| Spec {
             model,
@@ -148,6 +172,7 @@ impl FabricBuilder {
         let runner = Arc::new(Runner::start(world, self.stepped)?);
         Ok(Fabric {
             runner,
+            host: self.host,
             plain_doorbells: self.plain_doorbells,
             without_msix: self.without_msix,
         })
@@ -158,6 +183,7 @@ impl FabricBuilder {
 #[derive(Clone)]
 pub struct Fabric {
     runner: Arc<Runner>,
+    host: Host,
     plain_doorbells: bool,
     without_msix: bool,
 }
