@@ -74,6 +74,12 @@ impl Iommu {
             state.release(iova, len);
             let memlock_limit = match cause.kind() {
                 io::ErrorKind::OutOfMemory => getrlimit(Resource::Memlock).current,
+                // The kernel's own words for this are "No space left on device".
+                io::ErrorKind::StorageFull => {
+                    let what = "IOMMU mappings (vfio_iommu_type1's dma_entry_limit)";
+                    let total = state.mapped.len() as u64;
+                    return Err(Error::Exhausted { what, needed: 1, free: 0, total });
+                }
                 _ => None,
             };
             return Err(Error::Pin { bytes: len, memlock_limit, cause });

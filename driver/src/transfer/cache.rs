@@ -243,10 +243,8 @@ fn pages_of(memory: *const [u8]) -> Range<usize> {
 }
 
 fn is_shortage(error: &Error) -> bool {
-    use std::io::ErrorKind::{OutOfMemory, StorageFull};
-
     match error {
-        Error::Pin { cause, .. } => matches!(cause.kind(), OutOfMemory | StorageFull),
+        Error::Pin { cause, .. } => cause.kind() == std::io::ErrorKind::OutOfMemory,
         other => matches!(other, Error::Exhausted { .. }),
     }
 }
