@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -59,12 +60,14 @@ impl Server {
             let protocol =
                 vfio_user::Server::from_owned_fd(listener.into(), true, irqs(), regions(spec));
             while !stopping.load(Ordering::Acquire) {
-                match protocol.run(&mut backend) {
-                    Err(vfio_user::Error::SocketAccept(error)) => {
+                // vfio_user panics at a malformed version message.
+                match catch_unwind(AssertUnwindSafe(|| protocol.run(&mut backend))) {
+                    Ok(Err(vfio_user::Error::SocketAccept(error))) => {
                         return tracing::error!(%error, "no more clients can be accepted");
                     }
-                    Err(error) => tracing::warn!(%error, "a client was lost"),
-                    Ok(()) => {}
+                    Ok(Err(error)) => tracing::warn!(%error, "a client was lost"),
+                    Ok(Ok(())) => {}
+                    Err(_) => tracing::warn!("a client was dropped after a panic"),
                 }
                 backend.power_off();
             }

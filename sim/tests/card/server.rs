@@ -1,6 +1,8 @@
 //! The vfio-user server, short of booting Linux on it.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 
 use mthca_sim::{Fabric, Model, Server};
 use vfio_user::Client;
@@ -31,4 +33,23 @@ fn each_client_finds_a_fresh_card_and_the_socket_goes_at_the_end() {
     drop(server);
     assert!(!path.exists());
     assert_eq!(fabric.violations(), []);
+}
+
+#[test]
+fn a_malformed_or_truncated_message_ends_only_its_own_client() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("card");
+    let fabric = Fabric::builder().card(Model::Sinai).build().unwrap();
+    let _server = Server::start(fabric.card(0).unwrap(), &path).unwrap();
+    // A version message that claims to be shorter than its header, and one whose text has no end.
+    for (size, len) in [(0, 20), (24, 24), (24, 21), (24, 3)] {
+        let mut message = [0; 24];
+        (message[2], message[4]) = (1, size);
+        message[20..].fill(b'x');
+        let mut stream = UnixStream::connect(&path).unwrap();
+        stream.write_all(&message[..len]).unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        stream.read_to_end(&mut Vec::new()).unwrap();
+        assert!(Client::new(&path).unwrap().region(0).is_some());
+    }
 }
