@@ -1,9 +1,7 @@
 //! Opening and closing a card, and a card that fails.
 
-use std::any::Any;
-
 use mthca::sim::Usage;
-use mthca::{CommandFailure, Error, Fault, OpenOptions, PollError, WorkError, access};
+use mthca::{CommandFailure, Error, Fault, OpenOptions, PollError, WorkError};
 use mthca_abi::card::command::{Opcode, Status};
 
 use crate::support::*;
@@ -152,34 +150,5 @@ fn a_card_that_will_not_let_go_is_cut_off_before_memory_is_reused() {
         drop((tx, rx));
         assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
         assert_eq!(cq.poll().unwrap().unwrap().result, Err(WorkError::Cancelled));
-    });
-}
-
-#[test]
-fn handles_can_go_in_any_order() {
-    stepped(|fabric| {
-        for seed in 0..12 {
-            let cards = Cards::open(fabric);
-            let (mut a, b) = cards.connect();
-            let mut pool = a.pd.buffer_pool(3, 8).unwrap();
-            a.rx.post(pool.take().unwrap(), 1).unwrap();
-            a.tx.send(pool.take().unwrap(), 2).unwrap();
-            let (region, buffer) = (a.pd.region(8, access::Write).unwrap(), pool.take().unwrap());
-            let mut handles: [Box<dyn Any>; 10] = [
-                Box::new(a.port),
-                Box::new(cards.a),
-                Box::new((cards.b, b)),
-                Box::new(a.tx),
-                Box::new(a.rx),
-                Box::new(a.cq),
-                Box::new(a.pd),
-                Box::new(pool),
-                Box::new(region),
-                Box::new(buffer),
-            ];
-            fastrand::Rng::with_seed(seed).shuffle(&mut handles);
-            drop(handles);
-            assert_eq!(card(fabric, 0).usage(), Usage::default(), "seed {seed}");
-        }
     });
 }

@@ -98,14 +98,15 @@ fn a_card_in_flash_recovery_is_named_as_such() {
 fn old_firmware_draws_a_warning_and_works_within_what_it_has() {
     only_old_firmware_draws_a_warning();
     for (model, (major, minor, subminor)) in
-        [(Model::Tavor, (3, 0, 0)), (Model::Sinai, (1, 0, 800)), (Model::Arbel, (5, 1, 400))]
+        [(Model::Tavor, (3, 0, 2)), (Model::Sinai, (1, 0, 800)), (Model::Arbel, (5, 1, 400))]
     {
         let builder = Fabric::builder().card(model).card(model).firmware(major, minor, subminor);
         let fabric = builder.stepped().build().unwrap();
-        let (_a, mut b) =
+        let (mut a, mut b) =
             Cards::open(&fabric).connect_with(|qp| qp.receive_depth(4), &ConnectOptions::new());
         let srq = b.pd.rc_shared_receive_queue(1, 1);
         assert_eq!(matches!(srq, Err(Error::Unsupported(_))), model == Model::Tavor);
+        pass_a_message(&mut a, &mut b);
 
         // The mem-free two misreport a failed receive in the ring's last slot.
         (0..4).for_each(|tag| b.post_receive(1, tag));

@@ -9,6 +9,7 @@ mod channel_faults;
 mod channel_model;
 mod events;
 mod fabric;
+mod handles;
 mod libmthca_bytes;
 mod lying_card;
 mod subnet;

@@ -7,14 +7,16 @@ pub mod dialing;
 pub mod played;
 pub mod system_calls;
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use mthca::sim::{self, Fabric, FabricBuilder, Usage};
 use mthca::{
     AddressHandle, Buffer, Completion, CompletionQueue, ConnectOptions, Connected, Device, Event,
     EventStream, OpenOptions, Path, Port, ProtectionDomain, QueuePair, QueuePairBuilder, Rc,
-    ReceiveQueue, SendQueue, Transport, Uc, Ud, WorkError,
+    ReceiveQueue, SendQueue, SharedReceiveQueue, Transport, Uc, Ud, WorkError,
 };
+use rustix::event::{PollFd, PollFlags, poll};
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// Long enough for anything that is going to happen.
@@ -177,6 +179,14 @@ pub fn join<T: Connected>(parts: [Parts<T>; 2], options: &ConnectOptions) -> (En
     ends.into()
 }
 
+/// A connection whose second end, with a completion queue of its own, receives from `srq`.
+pub fn sharing(cards: &Cards, pd: &ProtectionDomain, srq: &SharedReceiveQueue<Rc>) -> (End, End) {
+    let (port, cq) = (port(&cards.b), cards.b.completion_queue(1024).unwrap());
+    let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(srq).build().unwrap();
+    let sender = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
+    join([sender, Parts { qp, cq, pd: pd.clone(), port }], &ConnectOptions::new())
+}
+
 pub fn datagram_end(device: &Device) -> End<Ud> {
     let Parts { qp, cq, pd, port } = Parts::new(device, |pd, port, cq| {
         pd.ud_queue_pair(port, cq).qkey(QKEY).receive_segments(2)
@@ -251,6 +261,11 @@ impl<T: Transport> End<T> {
         let done = self.cq.wait(A_WHILE).unwrap();
         assert!(done.is_none(), "{done:?}");
     }
+}
+
+pub fn is_readable(source: &impl AsFd, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&timeout.try_into().unwrap())).unwrap()
+        == 1
 }
 
 /// The bytes in a completion's buffers.

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use mthca::{
-    BufferList, ConnectOptions, Endpoint, Error, Inline, PostError, RawSegment, RawSegments, access,
+    BufferList, ConnectOptions, Endpoint, Error, Inline, Path, PostError, RawSegment, RawSegments,
+    Refused, RemoteAddress, access,
 };
 
 use crate::support::*;
@@ -129,6 +130,24 @@ fn another_domains_or_devices_objects_are_refused() {
             assert_eq!(a.rx.post(buffer(), 0).unwrap_err().error, PostError::WrongDomain);
             let mixed = BufferList::from([a.buffer(b"own"), buffer()]);
             assert_eq!(a.tx.send(mixed, 0).unwrap_err().error, PostError::WrongDomain);
+
+            let (place, word) =
+                (RemoteAddress { address: 8, key: 1 }, || foreign.buffer(8).unwrap());
+            let (mut srq, mut ud) =
+                (a.pd.rc_shared_receive_queue(1, 1).unwrap(), datagram_end(&cards.a));
+            let handle = ud.handle(Path::to(1));
+            for refused in [
+                a.tx.write(word(), place, 0),
+                a.tx.read(word(), place, 0),
+                a.tx.fetch_add(word(), place, 1, 0),
+                a.tx.compare_swap(word(), place, 1, 2, 0),
+                srq.post(word(), 0),
+                ud.tx.send_to(word(), handle.recipient(2, QKEY), 0),
+                ud.rx.post(word(), 0),
+            ] {
+                let Refused { error, returned } = refused.unwrap_err();
+                assert_eq!((error, returned.len()), (PostError::WrongDomain, 8));
+            }
         }
         let (own_port, far_port) = (port(&cards.a), port(&cards.b));
         for builder in [

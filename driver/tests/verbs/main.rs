@@ -8,6 +8,7 @@ mod atomics;
 mod connections;
 mod datagrams;
 mod failures;
+mod forks_and_panics;
 mod groups_and_services;
 mod lifetimes;
 mod limits;

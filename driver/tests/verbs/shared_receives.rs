@@ -1,20 +1,8 @@
 //! Shared receive queues.
 
-use mthca::ProtectionDomain;
-use mthca::{
-    ConnectOptions, Error, Event, GlobalRoute, Inline, Path, PostError, QueuePairEvent, Rc,
-    SharedReceiveQueue,
-};
+use mthca::{Error, Event, GlobalRoute, Inline, Path, PostError, QueuePairEvent};
 
 use crate::support::*;
-
-/// A connection whose second end, with a completion queue of its own, receives from `srq`.
-fn sharing(cards: &Cards, pd: &ProtectionDomain, srq: &SharedReceiveQueue<Rc>) -> (End, End) {
-    let (port, cq) = (port(&cards.b), cards.b.completion_queue(1024).unwrap());
-    let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(srq).build().unwrap();
-    let sender = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
-    join([sender, Parts { qp, cq, pd: pd.clone(), port }], &ConnectOptions::new())
-}
 
 #[test]
 fn receives_that_are_polled_out_of_order_are_each_reused() {
@@ -137,9 +125,12 @@ fn sizes_up_to_the_limits_work_and_others_are_refused() {
         assert_eq!(pd.rc_shared_receive_queue(depth, 1).unwrap().depth(), depth);
         assert_eq!(pd.rc_shared_receive_queue(1, segments).unwrap().segments(), segments);
         assert_eq!(pd.ud_shared_receive_queue(1, segments - 1).unwrap().segments(), segments - 1);
-        for (wanted, most) in
-            [((depth + 1, 1), depth), ((u32::MAX, 1), depth), ((1, u32::MAX), segments)]
-        {
+        for (wanted, most) in [
+            ((depth + 1, 1), depth),
+            ((1 << 31, 1), depth),
+            ((u32::MAX, 1), depth),
+            ((1, u32::MAX), segments),
+        ] {
             let error = pd.rc_shared_receive_queue(wanted.0, wanted.1).unwrap_err();
             assert!(
                 matches!(error, Error::OverLimit { limit, .. } if limit == u64::from(most)),

@@ -1,13 +1,11 @@
 //! The states of a queue pair, and changing a completion queue under it.
 
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use mthca::{
     ConnectOptions, Error, Event, Inline, MigrationState, Mtu, Path, QueuePairEvent,
     QueuePairState, Request, Wake, WorkError,
 };
-use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::support::*;
 
@@ -156,10 +154,6 @@ fn waiting_completions_keep_their_order_through_resizes() {
 
 #[test]
 fn the_descriptors_become_readable_for_a_completion_and_for_an_event() {
-    fn is_readable(source: &impl AsFd, timeout: Duration) -> bool {
-        poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&timeout.try_into().unwrap())).unwrap()
-            == 1
-    }
     // A sleep outside the library lets no virtual time pass.
     on_running_cards(|cards| {
         let ((mut a, mut b), mut events) = (cards.connect(), cards.b.events().unwrap());

@@ -1,0 +1,98 @@
+//! What the driver keeps for the card: records, context memory and translations.
+
+use std::any::Any;
+
+use mthca::sim::{CardFault, Fabric};
+use mthca::{Device, Error, OpenOptions, Path, ProtectionDomain, Result};
+
+use crate::support::*;
+
+const PAGE: usize = 4096;
+
+fn open(fabric: &Fabric, options: OpenOptions) -> (Device, ProtectionDomain) {
+    let device = options.open_simulated(&card(fabric, 0)).unwrap();
+    (device.clone(), device.protection_domain().unwrap())
+}
+
+fn one_of_each(device: &Device, pd: &ProtectionDomain) -> Result<Box<dyn Any>> {
+    let (port, cq) = (device.port(1)?, device.completion_queue(128)?);
+    let srq = pd.ud_shared_receive_queue(4, 1)?;
+    let qp = pd.ud_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
+    Ok(Box::new((qp, pd.address_handle(&port, &Path::to(1))?)))
+}
+
+/// A leaked doorbell record would take a new page of context memory within 512 cycles.
+fn create_and_destroy(fabric: &Fabric, cycles: u64) {
+    let ((device, pd), card) = (open(fabric, OpenOptions::new()), card(fabric, 0));
+    let mut skip = 0;
+    // Each cycle fails at one more command than the last, until one gets through.
+    let mut cycle = || {
+        card.plan_fault(CardFault::CommandFails, skip);
+        let made = one_of_each(&device, &pd);
+        assert_eq!(made.is_ok(), card.pending_faults() == 1);
+        skip = if made.is_ok() { 0 } else { skip + 1 };
+        while card.pending_faults() == 1 {
+            port(&device).counters().unwrap_err();
+        }
+        made.is_ok()
+    };
+    // Numbers go round the bottom of each table, which takes context memory at first.
+    (0..600).for_each(|_| drop(one_of_each(&device, &pd).unwrap()));
+    let (baseline, mut failures) = (card.usage(), 0);
+    for _ in 0..cycles {
+        while !cycle() {
+            failures += 1;
+        }
+        assert_eq!(card.usage(), baseline);
+    }
+    assert!(failures >= 6 * cycles);
+}
+
+#[test]
+fn queues_and_handles_leave_nothing_behind_whichever_step_of_their_creation_fails() {
+    stepped(|fabric| create_and_destroy(fabric, 100));
+}
+
+#[test]
+#[ignore = "the full count takes a while"]
+fn queues_and_handles_leave_nothing_behind_in_100_000_cycles() {
+    stepped(|fabric| create_and_destroy(fabric, 100_000));
+}
+
+/// The card refuses context memory that is not zero.
+#[test]
+fn memory_that_the_application_has_dirtied_is_zeroed_before_it_holds_contexts() {
+    stepped(|fabric| {
+        let ((device, pd), card) = (open(fabric, OpenOptions::new()), card(fabric, 0));
+        let dirty = |len| {
+            let mut buffer = pd.buffer(len).unwrap();
+            buffer.fill(0xff);
+            buffer
+        };
+        // One buffer in each 2 MiB keeps the rest of it with the driver.
+        let mut buffers: Vec<_> = (0..128).map(|_| dirty(256 << 10)).collect();
+        buffers.retain(|buffer| buffer.address().is_multiple_of(2 << 20));
+
+        let (before, cq) = (card.usage(), device.completion_queue(4096).unwrap());
+        let build = || pd.rc_queue_pair(&port(&device), &cq).send_depth(1).receive_depth(1).build();
+        let _all: Vec<_> = (0..1500).map(|_| build().unwrap()).collect();
+        assert_eq!(card.usage().icm_bytes > before.icm_bytes, !is_tavor(card.model()));
+        assert_eq!(card.usage().dma_mappings, before.dma_mappings, "it was new memory");
+    });
+}
+
+#[test]
+fn a_page_beyond_a_power_of_two_wastes_no_translations() {
+    stepped(|fabric| {
+        let (_device, pd) = open(fabric, OpenOptions::new().translation_segments(40));
+        let counts = [1, 9, 17, 257, 1025, 1].map(|pages| {
+            let all: Vec<_> = std::iter::from_fn(|| pd.buffer(pages * PAGE).ok()).collect();
+            let error = pd.buffer(pages * PAGE).unwrap_err();
+            assert!(
+                matches!(error, Error::Exhausted { what, free: 0, .. } if what.contains("MTT"))
+            );
+            all.len()
+        });
+        assert!(counts[0] >= 40 && counts == [counts[0]; 6], "{counts:?}");
+    });
+}
