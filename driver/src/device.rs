@@ -10,10 +10,11 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::fabric::{Agents, NodeDescription, Settings, block_on};
 use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, Subscription, TableSizes};
+use crate::host::Host;
 #[cfg(feature = "vfio-user")]
 use crate::platform::served::Served;
 use crate::platform::sync::lock;
-use crate::platform::vfio::{PCI_DEVICES, SysfsDevice, Vfio};
+use crate::platform::vfio::Vfio;
 use crate::platform::{Interrupt, Platform};
 use crate::service::ServiceGuard;
 use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
@@ -142,8 +143,9 @@ impl OpenOptions {
     /// [`Error::PrivateMemory`](crate::Error::PrivateMemory).
     ///
     /// # Errors
-    /// One that names what is in the way. [`Error::Busy`](crate::Error::Busy) leaves the card's
-    /// owner undisturbed, and a device that is no InfiniHost is never touched.
+    /// One that names what is in the way: for the host's part, [`Error::Setup`](crate::Error::Setup)
+    /// with its remedy. [`Error::Busy`](crate::Error::Busy) leaves the card's owner undisturbed, and
+    /// a device that is no InfiniHost is never touched.
     pub fn open(&self, address: &str) -> Result<Device> {
         match address.strip_prefix("unix:").map(Path::new) {
             #[cfg(feature = "vfio-user")]
@@ -152,10 +154,10 @@ impl OpenOptions {
             Some(_) => return Err(crate::Error::FeatureDisabled("vfio-user")),
             None => {}
         }
-        let found = SysfsDevice::find(Path::new(PCI_DEVICES), address.parse()?)?;
-        let (vendor, device) = found.ids()?;
-        Model::from_pci_ids(vendor, device)?;
-        self.start(Arc::new(Vfio::open(&found)?), false)
+        let card = Host::new().card(address.parse()?)?;
+        card.require_bound()?;
+        let opened = Vfio::open(&card.path()).and_then(|vfio| self.start(Arc::new(vfio), false));
+        opened.map_err(|error| card.explain(error))
     }
 
     /// Opens a simulated card.

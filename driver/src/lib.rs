@@ -46,6 +46,7 @@ mod device;
 mod error;
 mod fabric;
 mod hca;
+pub mod host;
 mod platform;
 mod ring;
 mod service;

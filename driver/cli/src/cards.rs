@@ -1,8 +1,10 @@
 //! The `--device` and `--intx` flags, and opening the cards.
 
+use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
+use mthca::host::PciAddress;
 use mthca::sim::{self, Fabric};
 use mthca::{Device, OpenOptions};
 
@@ -20,8 +22,8 @@ pub struct Selection {
 }
 
 #[derive(Clone)]
-enum Target {
-    Pci(String),
+pub enum Target {
+    Pci(PciAddress),
     Served(String),
     Simulated(sim::Model),
 }
@@ -42,7 +44,27 @@ impl FromStr for Target {
             Some(model) => model.parse().map(Self::Simulated).map_err(|error| format!("{error}")),
             None if text == "sim" => Ok(Self::Simulated(sim::Model::Sinai)),
             None if text.starts_with("unix:") => Ok(Self::Served(text.to_owned())),
-            None => Ok(Self::Pci(text.to_owned())),
+            None => text.parse().map(Self::Pci).map_err(|error| format!("{error}")),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pci(address) => address.fmt(f),
+            Self::Served(socket) => socket.fmt(f),
+            Self::Simulated(model) => write!(f, "sim:{model}"),
+        }
+    }
+}
+
+impl Target {
+    /// Opens this card and no other. A simulated one then has no cable.
+    pub fn open_alone(&self, options: &OpenOptions) -> Result<Cards> {
+        match self {
+            Self::Pci(_) | Self::Served(_) => Cards::real(&[self], options),
+            Self::Simulated(model) => Cards::simulate(&[*model], options, None),
         }
     }
 }
@@ -55,9 +77,9 @@ impl Selection {
     pub fn open(&self, options: OpenOptions, pcap: Option<&Path>) -> Result<Cards> {
         let options = &options.intx(self.intx);
         match (&self.targets[..], pcap) {
-            (&[Target::Simulated(model)], _) => Cards::simulate([model; 2], options, pcap),
+            (&[Target::Simulated(model)], _) => Cards::simulate(&[model; 2], options, pcap),
             (&[Target::Simulated(a), Target::Simulated(b)], _) => {
-                Cards::simulate([a, b], options, pcap)
+                Cards::simulate(&[a, b], options, pcap)
             }
             ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
             ([Target::Served(_), ..], Some(_)) => {
@@ -66,10 +88,12 @@ impl Selection {
             (_, Some(_)) => {
                 Err("--pcap needs simulated cards: a real card shows no packets".into())
             }
-            ([Target::Pci(a) | Target::Served(a)], None) => Cards::real(&[a], options),
-            ([Target::Pci(a), Target::Pci(b)] | [Target::Served(a), Target::Served(b)], None) => {
-                Cards::real(&[a, b], options)
-            }
+            ([a @ (Target::Pci(_) | Target::Served(_))], None) => Cards::real(&[a], options),
+            (
+                [a @ Target::Pci(_), b @ Target::Pci(_)]
+                | [a @ Target::Served(_), b @ Target::Served(_)],
+                None,
+            ) => Cards::real(&[a, b], options),
             (
                 [Target::Served(_), Target::Simulated(_)]
                 | [Target::Simulated(_), Target::Served(_)],
@@ -81,20 +105,17 @@ impl Selection {
 }
 
 impl Cards {
-    fn real(addresses: &[&String], options: &OpenOptions) -> Result<Self> {
-        let open = |address: &&String| {
+    fn real(targets: &[&Target], options: &OpenOptions) -> Result<Self> {
+        let names: Vec<String> = targets.iter().map(ToString::to_string).collect();
+        let open = |address: &String| {
             options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
         };
-        let devices = addresses.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { devices, names: addresses.iter().copied().cloned().collect(), fabric: None })
+        let devices = names.iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { devices, names, fabric: None })
     }
 
-    fn simulate(
-        models: [sim::Model; 2],
-        options: &OpenOptions,
-        pcap: Option<&Path>,
-    ) -> Result<Self> {
-        let builder = Fabric::builder().card(models[0]).card(models[1]).both_ports();
+    fn simulate(models: &[sim::Model], options: &OpenOptions, pcap: Option<&Path>) -> Result<Self> {
+        let builder = models.iter().fold(Fabric::builder().both_ports(), |all, &it| all.card(it));
         let fabric = match pcap {
             Some(path) => builder
                 .pcap(path)
@@ -105,7 +126,7 @@ impl Cards {
         let cards = (0..).map_while(|index| fabric.card(index));
         let devices =
             cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;
-        let names = models.iter().map(|model| format!("sim:{model}")).collect();
+        let names = models.iter().map(|&model| Target::Simulated(model).to_string()).collect();
         Ok(Self { devices, names, fabric: Some(fabric) })
     }
 

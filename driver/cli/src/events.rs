@@ -16,6 +16,9 @@ use crate::cards::{Cards, Selection};
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca events --count 3
+  mthca events --device 03:00.0 --json")]
 pub struct Args {
     #[command(flatten)]
     cards: Selection,

@@ -9,6 +9,9 @@ use crate::Result;
 use crate::cards::Selection;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca info --device sim:tavor
+  mthca info --device 03:00.0 --json")]
 pub struct Args {
     #[command(flatten)]
     cards: Selection,
@@ -18,6 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    // This ends soon enough, and closes the card.
+    crate::stop_flag()?;
     let cards = args.cards.open(OpenOptions::new(), None)?;
     let described = cards.names.iter().zip(&cards.devices).map(|(name, card)| describe(name, card));
     let described: Vec<Value> = described.collect::<Result<_>>()?;
@@ -36,7 +41,11 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn describe(name: &str, device: &Device) -> Result<Value> {
+pub fn interrupt_name(interrupt: Interrupt) -> &'static str {
+    if interrupt == Interrupt::Intx { "INTx" } else { "MSI-X" }
+}
+
+pub fn describe(name: &str, device: &Device) -> Result<Value> {
     let (info, limits) = (device.info(), device.limits());
     let port = |number: u8| -> Result<Value> {
         let port = device.port(number)?.info()?;
@@ -60,7 +69,7 @@ fn describe(name: &str, device: &Device) -> Result<Value> {
         "firmware": info.firmware_version.to_string(),
         "board_id": info.board_id,
         "node_guid": format!("{:#018x}", info.node_guid),
-        "interrupt": if info.interrupt == Interrupt::Intx { "INTx" } else { "MSI-X" },
+        "interrupt": interrupt_name(info.interrupt),
         "limits": {
             "queue_pairs": limits.queue_pairs,
             "completion_queues": limits.completion_queues,

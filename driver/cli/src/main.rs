@@ -1,29 +1,47 @@
 //! The `mthca` command. It uses the library's public API only.
 
 mod cards;
+mod checklist;
+mod doctor;
 mod events;
 mod info;
+mod interrupt;
+mod machine;
+mod output;
 mod pingpong;
 mod rping;
+mod selftest;
 mod sim;
 mod sm;
 
 use std::error::Error;
 use std::io;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use clap::{Parser, Subcommand};
-use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
+
+use self::interrupt::{Interrupted, stop_flag};
+
+/// What a shell reports for a command that Ctrl-C has ended.
+const INTERRUPTED: u8 = 130;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Drives Mellanox InfiniHost InfiniBand cards from userspace, or simulated ones.
 #[derive(Parser)]
-#[command(name = "mthca", version)]
+#[command(
+    name = "mthca",
+    version,
+    after_help = "Examples:
+  mthca pingpong                         between two simulated cards
+  mthca list                             the real ones
+  sudo mthca bind 03:00.0 --user $USER   take one from the kernel
+  mthca selftest --device 03:00.0        test it, with no cable
+
+Logs go to stderr and follow RUST_LOG, such as RUST_LOG=debug."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -31,6 +49,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show this machine's InfiniHost cards, without opening them
+    List(machine::ListArgs),
+    /// Hand a card to vfio-pci, until the next boot
+    Bind(machine::BindArgs),
+    /// Give a card back to the kernel's driver
+    Unbind(machine::UnbindArgs),
+    /// Say what keeps a card from working, and how to mend it
+    Doctor(doctor::Args),
+    /// Run one card through commands, interrupts and every verb, with no cable
+    Selftest(selftest::Args),
     /// Open a card and show its identity, limits and ports
     Info(info::Args),
     /// Bounce messages between two cards, check every byte and show the latency
@@ -49,6 +77,11 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     log_to_stderr();
     let outcome = match &cli.command {
+        Command::List(args) => machine::list(args).map(|()| ExitCode::SUCCESS),
+        Command::Bind(args) => machine::bind(args).map(|()| ExitCode::SUCCESS),
+        Command::Unbind(args) => machine::unbind(args).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Selftest(args) => selftest::run(args),
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
         Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
@@ -65,25 +98,21 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("mthca: {error}");
-            ExitCode::FAILURE
+            output::remark(format!("mthca: {error}"));
+            if error.is::<Interrupted>() { INTERRUPTED.into() } else { ExitCode::FAILURE }
         }
     }
 }
 
-/// Becomes true at SIGINT or SIGTERM, which then no longer end the process.
-fn stop_flag() -> io::Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&stop))?;
-    }
-    Ok(stop)
-}
-
 fn log_to_stderr() {
-    let filter: Option<Targets> = std::env::var("RUST_LOG").ok().and_then(|text| text.parse().ok());
+    let wanted = std::env::var("RUST_LOG").ok().filter(|text| !text.is_empty());
+    let filter: Option<Targets> = wanted.and_then(|text| text.parse().ok());
+    // vfio-ioctls warns of each kind of interrupt that a card lacks.
+    let quiet = Targets::new()
+        .with_default(LevelFilter::WARN)
+        .with_target("vfio_ioctls", LevelFilter::ERROR);
     tracing_subscriber::registry()
-        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr))
-        .with(filter.unwrap_or_else(|| Targets::new().with_default(LevelFilter::WARN)))
+        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false))
+        .with(filter.unwrap_or(quiet))
         .init();
 }

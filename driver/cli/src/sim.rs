@@ -8,10 +8,15 @@ use std::thread;
 use std::time::Duration;
 
 use mthca_sim::{Fabric, Model, Server};
+use serde_json::json;
+
+use crate::output::{remark, say};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca sim --card sinai:/tmp/a.sock --card tavor:/tmp/b.sock")]
 pub struct Args {
     /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1, and more to a
     /// 24-port switch
@@ -33,6 +38,10 @@ pub struct Args {
     /// Give cards that have their own memory no BAR for it
     #[arg(long)]
     hidden_memory: bool,
+
+    /// Print one JSON object for each card once it is served, and one with the violations at the end
+    #[arg(long)]
+    json: bool,
 }
 
 fn parse_card(text: &str) -> Result<(Model, PathBuf), Box<dyn Error + Send + Sync>> {
@@ -62,7 +71,13 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let mut servers = Vec::new();
     for (card, (model, socket)) in (0..).map_while(|index| fabric.card(index)).zip(&args.cards) {
         servers.push(Server::start(card, socket)?);
-        println!("card {}: simulated {model} on {}", servers.len() - 1, socket.display());
+        let (card, model, socket) =
+            (servers.len() - 1, model.to_string(), socket.to_string_lossy());
+        if args.json {
+            say(json!({ "card": card, "model": model, "socket": socket }))?;
+        } else {
+            say(format!("card {card}: simulated {model} on {socket}"))?;
+        }
     }
 
     let mut reported = 0;
@@ -71,11 +86,15 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
         thread::sleep(REPORT_INTERVAL);
         stopping = stop.load(Ordering::Relaxed);
         for violation in fabric.violations().iter().skip(reported) {
-            eprintln!("violation: {violation}");
+            remark(format!("violation: {violation}"));
             reported += 1;
         }
         fabric.flush_capture()?;
     }
-    println!("{reported} violations");
+    if args.json {
+        say(json!({ "violations": reported }))?;
+    } else {
+        say(format!("{reported} violations"))?;
+    }
     Ok(if reported == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

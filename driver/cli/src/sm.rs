@@ -11,6 +11,9 @@ use crate::cards::{Cards, Selection};
 use crate::{Result, events};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca sm --device 03:00.0
+  mthca sm --json")]
 pub struct Args {
     #[command(flatten)]
     cards: Selection,

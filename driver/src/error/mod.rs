@@ -15,6 +15,7 @@ pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
 pub use self::poll::PollError;
 pub use self::transfer::{DescriptorError, TransferError};
 use crate::fabric::{Address, RejectReason, Service};
+use crate::host::Finding;
 use crate::verbs::QueuePairState;
 
 /// The result of an operation outside the data path.
@@ -35,12 +36,10 @@ pub enum Error {
     RecoveryMode(u16),
     #[error("this card or its firmware does not support {0}")]
     Unsupported(&'static str),
-    #[error(
-        "{0} is in no IOMMU group; enable the IOMMU in the BIOS and on the kernel command line"
-    )]
-    NoIommu(String),
-    #[error("{address} must be bound to vfio-pci, but has {}", driver.as_deref().unwrap_or("no driver"))]
-    NotBoundToVfio { address: String, driver: Option<String> },
+    #[error("{0}")]
+    Setup(Box<Finding>),
+    #[error("there is no user {0:?} in /etc/passwd; one from elsewhere goes by number")]
+    NoSuchUser(String),
     #[error("the card is already open, in this process or another")]
     Busy,
     #[error("no card is served at {}: {cause}; `mthca sim` serves one", socket.display())]

@@ -18,6 +18,7 @@ pub struct Path {
     static_rate: StaticRate,
     source_path_bits: u8,
     pub(super) global: Option<(Ipv6Addr, GlobalRoute)>,
+    pub(super) is_loopback: bool,
 }
 
 /// The most that a queue pair sends, so as not to swamp a slower link on the way.
@@ -51,8 +52,14 @@ pub struct GlobalRoute {
 impl Path {
     /// To this LID, at full rate on service level 0.
     pub fn to(lid: u16) -> Self {
-        let static_rate = StaticRate::Full;
-        Self { lid, service_level: 0, static_rate, source_path_bits: 0, global: None }
+        let (static_rate, is_loopback) = (StaticRate::Full, false);
+        Self { lid, service_level: 0, static_rate, source_path_bits: 0, global: None, is_loopback }
+    }
+
+    /// Back to the port that it starts from, by the LID that the port has when the path is used.
+    /// That may be 0, which is otherwise refused, so the port needs no link and no subnet manager.
+    pub fn loopback() -> Self {
+        Self { is_loopback: true, ..Self::to(0) }
     }
 
     /// From 0, the default, to 15.
@@ -75,7 +82,7 @@ impl Path {
         Self { global: Some((gid, route)), ..self }
     }
 
-    /// The LID that it leads to.
+    /// The LID that it leads to, or 0 for [`loopback`](Self::loopback).
     pub fn lid(&self) -> u16 {
         self.lid
     }
@@ -86,7 +93,7 @@ impl Path {
 
     /// As a queue pair's context has it, without the port, the P_Key and the timeouts.
     pub(super) fn encode(&self, port: &Port, info: &PortInfo) -> Result<qp::Path> {
-        if self.lid == 0 {
+        if self.lid == 0 && !self.is_loopback {
             return Err(Error::Invalid("a destination LID of 0"));
         }
         let hca = &port.context.hca;
@@ -96,7 +103,7 @@ impl Path {
         let (is_tavor, supported) = (hca.model.is_tavor(), hca.limits.static_rates);
         Ok(qp::Path {
             destination: PathDestination::new()
-                .with_lid(self.lid)
+                .with_lid(if self.is_loopback { info.lid } else { self.lid })
                 .with_source_path_bits(path_bits)
                 .with_has_grh(self.global.is_some()),
             timing: PathTiming::new()

@@ -7,7 +7,7 @@ use mthca::{
 };
 
 use super::queues::{DEPTH, Pair, Queues, Transport};
-use crate::Result;
+use crate::{Result, interrupt};
 
 /// A wait that is longer than this sleeps instead.
 const SPIN_TIME: Duration = Duration::from_millis(1);
@@ -53,7 +53,8 @@ impl Unconnected {
         let cq = device.completion_queue(2 * DEPTH)?;
         let qp = Pair::new(settings.transport, pd, &port, &cq, &mut pool)?;
         // The subnet manager sets the MTU.
-        let (size, mtu) = (settings.size, port.wait_active(settings.timeout)?.mtu.bytes());
+        let (size, mtu) =
+            (settings.size, interrupt::wait_active(&port, settings.timeout)?.mtu.bytes());
         if settings.transport == Transport::Ud && size > mtu as usize {
             return Err(
                 format!("a datagram of {size} bytes is beyond the port's MTU of {mtu}").into()
@@ -77,6 +78,7 @@ impl Unconnected {
 impl End {
     /// This end's message of `round`.
     pub fn prepare(&mut self, round: u64) -> Result<Buffer> {
+        interrupt::check()?;
         self.wait_while(|end| end.sending == DEPTH)?;
         let mut message = self.pool.take()?;
         for (chunk, word) in message.chunks_mut(8).zip(pattern(self.role, round)) {
@@ -150,7 +152,7 @@ impl End {
                 "the peer sent nothing for {timeout:?}; are its --transport and --iters the same?"
             )
         };
-        Ok(self.cq.wait(timeout)?.ok_or_else(silent)?)
+        Ok(interrupt::wait(timeout, |nap| self.cq.wait(nap))?.ok_or_else(silent)?)
     }
 }
 

@@ -11,12 +11,15 @@ use std::time::{Duration, Instant};
 use mthca::Endpoint;
 
 use super::end::Role;
-use crate::Result;
+use crate::output::remark;
+use crate::{Result, interrupt};
 
 const DEFAULT_PORT: u16 = 18515;
 const ADDRESS_LEN: usize = 52;
 const DONE: &[u8; 5] = b"done\0";
 const CONNECT_INTERVAL: Duration = Duration::from_millis(100);
+/// Of one attempt, which Ctrl-C cannot cut short.
+const CONNECT_TIME: Duration = Duration::from_secs(2);
 
 pub enum Rendezvous {
     Server(TcpListener),
@@ -54,31 +57,34 @@ impl Rendezvous {
         timeout: Duration,
         connect: impl FnOnce(Endpoint) -> Result<T>,
     ) -> Result<(T, TcpStream)> {
-        let failed = |error: io::Error| format!("cannot swap addresses with the peer: {error}");
         let role = self.role();
-        let mut socket = self.meet(timeout).map_err(failed)?;
+        let mut socket = self.meet(timeout)?;
         socket.set_read_timeout(Some(timeout))?;
         let mut peer = [0; ADDRESS_LEN];
         if role == Role::Client {
             socket.write_all(encode(own).as_bytes()).map_err(failed)?;
         }
-        socket.read_exact(&mut peer).map_err(failed)?;
+        receive(&mut socket, &mut peer, timeout)?;
         let connected = connect(decode(&peer).ok_or("the peer is not a pingpong")?)?;
         match role {
-            Role::Client => socket.write_all(DONE),
-            Role::Server => socket
-                .write_all(encode(own).as_bytes())
-                .and_then(|()| socket.read_exact(&mut [0; DONE.len()])),
+            Role::Client => socket.write_all(DONE).map_err(failed)?,
+            Role::Server => {
+                socket.write_all(encode(own).as_bytes()).map_err(failed)?;
+                receive(&mut socket, &mut [0; DONE.len()], timeout)?;
+            }
         }
-        .map_err(failed)?;
         Ok((connected, socket))
     }
 
-    fn meet(self, timeout: Duration) -> io::Result<TcpStream> {
+    fn meet(self, timeout: Duration) -> Result<TcpStream> {
         let addresses = match self {
             Self::Server(listener) => {
-                eprintln!("Waiting for a client on TCP port {}", listener.local_addr()?.port());
-                return Ok(listener.accept()?.0);
+                remark(format!(
+                    "Waiting for a client on TCP port {}",
+                    listener.local_addr()?.port()
+                ));
+                interrupt::wait_readable(&listener, Duration::MAX)?;
+                return Ok(listener.accept().map_err(failed)?.0);
             }
             Self::Client(addresses) => addresses,
         };
@@ -87,17 +93,29 @@ impl Rendezvous {
         loop {
             let mut last_error = io::ErrorKind::AddrNotAvailable.into();
             for address in &addresses {
-                match TcpStream::connect_timeout(address, timeout) {
+                interrupt::check()?;
+                match TcpStream::connect_timeout(address, timeout.min(CONNECT_TIME)) {
                     Ok(socket) => return Ok(socket),
                     Err(error) => last_error = error,
                 }
             }
             if start.elapsed() >= timeout {
-                return Err(last_error);
+                return Err(failed(last_error).into());
             }
             thread::sleep(CONNECT_INTERVAL);
         }
     }
+}
+
+fn receive(socket: &mut TcpStream, bytes: &mut [u8], timeout: Duration) -> Result<()> {
+    if !interrupt::wait_readable(socket, timeout)? {
+        return Err(failed(io::ErrorKind::TimedOut.into()).into());
+    }
+    Ok(socket.read_exact(bytes).map_err(failed)?)
+}
+
+fn failed(error: io::Error) -> String {
+    format!("cannot swap addresses with the peer: {error}")
 }
 
 /// Closing the card takes the link down, which the peer's last acknowledgement may still need.

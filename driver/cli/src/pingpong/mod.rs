@@ -20,6 +20,10 @@ use crate::cards::Selection;
 /// The defaults are those of ibv_rc_pingpong, ibv_uc_pingpong and ibv_ud_pingpong, which
 /// can be the other end.
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca pingpong --transport ud --size 256        between two simulated cards
+  mthca pingpong --device 03:00.0                 the server
+  mthca pingpong --device 03:00.0 server.example  its client")]
 pub struct Args {
     #[command(flatten)]
     cards: Selection,
@@ -58,6 +62,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    crate::stop_flag()?;
     let timeout = Duration::from_secs(args.timeout.into());
     let size = args.size.unwrap_or(if args.transport == Transport::Ud { 1024 } else { 4096 });
     let settings =

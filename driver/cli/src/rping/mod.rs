@@ -12,8 +12,8 @@ use mthca::{Device, OpenOptions};
 use serde_json::json;
 
 use self::protocol::{Host, Tally};
-use crate::Result;
 use crate::cards::{Cards, Selection};
+use crate::{Result, interrupt};
 
 /// That of the stock rping.
 const DEFAULT_PORT: u16 = 7174;
@@ -22,6 +22,10 @@ const DEFAULT_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
 /// The stock rping can be the other end. With two cards, the second is.
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca rping --count 100
+  mthca rping --device 03:00.0 --ip 192.0.2.1 --listen
+  mthca rping --device 03:00.0 --ip 192.0.2.2 --connect 192.0.2.1")]
 pub struct Args {
     #[command(flatten)]
     cards: Selection,
@@ -65,6 +69,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.cards.is_one_real_card() && !(has_role && args.ip.is_some()) {
         return Err("one card needs --ip LOCAL, and either --listen or --connect ADDR".into());
     }
+    crate::stop_flag()?;
     let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager);
     let cards = args.cards.open(options, args.pcap.as_deref())?;
     let report = args.exchange(&cards.devices).map(|tally| args.report(&cards, &tally));
@@ -99,6 +104,7 @@ impl Args {
             let serving = scope.spawn(|| self.serve(server, listener).map_err(|e| e.to_string()));
             let pinged = self.ping(client, address);
             let served = serving.join().map_err(|_| "the server's thread panicked")?;
+            interrupt::check()?;
             let (pinged, served) = (pinged?, served?);
             Ok(if self.listen { served } else { pinged })
         })

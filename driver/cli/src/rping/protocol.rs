@@ -7,14 +7,14 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
 use mthca::{
-    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, Connection, Device, Listener,
-    Port, ProtectionDomain, QueuePair, Rc, ReceiveQueue, RemoteAddress, SendQueue, Service,
-    WorkError, access,
+    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, ConnectOptions, Connection,
+    Device, Listener, Port, ProtectionDomain, QueuePair, Rc, ReceiveQueue, RemoteAddress,
+    SendQueue, Service, WorkError, access,
 };
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Result;
+use crate::{Result, interrupt};
 
 /// An active port with an IP address.
 pub struct Host {
@@ -49,12 +49,12 @@ struct Link {
     timeout: Duration,
 }
 
-type Connected = mthca::Result<(SendQueue<Rc>, ReceiveQueue<Rc>, Connection)>;
+type Connected = Result<(SendQueue<Rc>, ReceiveQueue<Rc>, Connection)>;
 
 impl Host {
     pub fn new(device: &Device, ib_port: u8, ip: Ipv4Addr, timeout: Duration) -> Result<Self> {
         let port = device.port(ib_port)?;
-        port.wait_active(timeout)?;
+        interrupt::wait_active(&port, timeout)?;
         port.set_ip_address(ip, timeout)?;
         Ok(Self { device: device.clone(), port, pd: device.protection_domain()?, ip, timeout })
     }
@@ -73,7 +73,12 @@ impl Host {
     pub fn ping(&self, server: SocketAddrV4, count: u64, size: usize) -> Result<Tally> {
         let mut source = self.pd.region(size, access::Read)?;
         let sink = self.pd.region(size, access::Write)?;
-        let mut link = self.link(|qp| qp.connect_to(server))?;
+        let mut link = self.link(|qp| {
+            let mut connecting = qp.start_connecting(server, &ConnectOptions::new())?;
+            let wait = |nap| self.device.block_on(nap, &mut connecting);
+            // It has a deadline of its own.
+            Ok(interrupt::wait(Duration::MAX, wait)?.ok_or("the server did not answer")??)
+        })?;
         let mut echo = vec![0; size];
         for ping in 0..count {
             source.write_at(0, &text_of(ping, size))?;
@@ -92,10 +97,10 @@ impl Host {
 
     /// Serves one client until it disconnects.
     pub fn serve(&self, mut listener: Listener<Rc>, largest: usize) -> Result<Tally> {
-        let request = listener.wait(self.timeout)?;
+        let request = interrupt::wait(self.timeout, |nap| listener.wait(nap))?;
         let request = request.ok_or(format!("no client came in {:?}", self.timeout))?;
         let peer = request.peer_ip().ok_or("the client has no IP address")?;
-        let mut link = self.link(|qp| request.accept(qp))?;
+        let mut link = self.link(|qp| Ok(request.accept(qp)?))?;
         drop(listener);
 
         let (mut text, mut tally) = (self.pd.buffer(largest)?, Tally { peer, pings: 0, bytes: 0 });
@@ -153,7 +158,7 @@ impl Link {
     /// Passes over our own sends.
     fn next(&mut self, kind: CompletionKind) -> Result<Completion> {
         loop {
-            let done = self.cq.wait(self.timeout)?;
+            let done = interrupt::wait(self.timeout, |nap| self.cq.wait(nap))?;
             let done = done.ok_or_else(|| format!("the peer was silent for {:?}", self.timeout))?;
             match (done.kind, done.result) {
                 (found, _) if found == kind => return Ok(done),

@@ -11,7 +11,7 @@ use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ use vmm_sys_util::eventfd::EventFd;
 use volatile::VolatilePtr;
 
 pub use self::bridge::Bridge;
-pub use self::sysfs::{PCI_DEVICES, SysfsDevice};
+pub use self::sysfs::read_id;
 use super::mmio::Mmio;
 use super::{Doorbells, Interrupt, Platform, Signal, barrier};
 use crate::error::{Error, Result};
@@ -50,10 +50,9 @@ pub struct Vfio {
 }
 
 impl Vfio {
-    pub fn open(found: &SysfsDevice) -> Result<Self> {
-        found.check_usable()?;
+    pub fn open(sysfs_path: &Path) -> Result<Self> {
         let container = Arc::new(VfioContainer::new(None).map_err(explain("open /dev/vfio/vfio"))?);
-        let device = VfioDevice::new(&found.path, container.clone(), false)
+        let device = VfioDevice::new(sysfs_path, container.clone(), false)
             .map_err(explain("open the card's IOMMU group in /dev/vfio"))?;
         // SAFETY: `device` keeps the descriptor open for the length of this borrow.
         let file = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }
@@ -66,7 +65,7 @@ impl Vfio {
             file,
             device,
             container,
-            sysfs_path: found.path.clone(),
+            sysfs_path: sysfs_path.to_owned(),
             opened: Instant::now(),
         };
         for window in REGISTER_WINDOWS {

@@ -103,6 +103,12 @@ impl ConnectOptions {
         Self { path: self.path.source_path_bits(source_path_bits), ..self }
     }
 
+    /// The peer is on the same port, and is reached as by [`Path::loopback`].
+    pub fn loopback(mut self) -> Self {
+        self.path.is_loopback = true;
+        self
+    }
+
     /// Sends with a global route header, to the peer's [`gid`](crate::Endpoint::gid).
     pub fn global_route(self, route: GlobalRoute) -> Self {
         Self { global_route: Some(route), ..self }

@@ -120,7 +120,7 @@ impl Wiring {
 }
 
 pub(super) fn check_unicast(path: &Path) -> Result<&Path> {
-    if !(1..FIRST_MULTICAST_LID).contains(&path.lid) {
+    if !path.is_loopback && !(1..FIRST_MULTICAST_LID).contains(&path.lid) {
         return Err(Error::Invalid("a peer LID of 0 or in the multicast range"));
     }
     Ok(path)

@@ -1,0 +1,162 @@
+//! `mthca doctor`.
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
+
+use mthca::host::Card;
+use mthca::{Device, DeviceInfo, OpenOptions, PortInfo, PortState};
+use serde_json::{Value, json};
+
+use crate::cards::Target;
+use crate::checklist::{Check, Checklist, Verdict, exit_code};
+use crate::machine::{NO_CARD, Root};
+use crate::output::say;
+use crate::{Result, interrupt};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mthca doctor                    the host's part, for every card; it opens none
+  mthca doctor --device 03:00.0   also firmware, link and subnet manager")]
+pub struct Args {
+    /// Check this card alone. Unless it is in use, also open it, which resets it
+    #[arg(long, value_name = "DEV")]
+    device: Option<Target>,
+    /// Seconds to wait for a link and a subnet manager
+    #[arg(long, default_value_t = 15)]
+    timeout: u32,
+    #[command(flatten)]
+    root: Root,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    crate::stop_flag()?;
+    let host = args.root.host();
+    let patients: Vec<(Target, Option<Card>)> = match &args.device {
+        None => host.cards()?.into_iter().map(|c| (Target::Pci(c.address()), Some(c))).collect(),
+        Some(Target::Pci(address)) => vec![(Target::Pci(*address), Some(host.card(*address)?))],
+        Some(simulated) => vec![(simulated.clone(), None)],
+    };
+    let reports = patients.iter().map(|(target, card)| args.examine(target, card.as_ref()));
+    let reports: Vec<Value> = reports.collect::<Result<_>>()?;
+    let passed = !reports.is_empty() && reports.iter().all(|report| report["passed"] == true);
+    if args.json {
+        say(json!({ "passed": passed, "cards": reports }))?;
+    } else if reports.is_empty() {
+        say(NO_CARD)?;
+    }
+    Ok(exit_code(passed))
+}
+
+impl Args {
+    fn examine(&self, target: &Target, card: Option<&Card>) -> Result<Value> {
+        let mut list = Checklist::new(self.json);
+        list.note(format!("{target}{}", if card.is_none() { ", not hardware" } else { "" }))?;
+        card.into_iter().flat_map(Card::check).try_for_each(|found| list.add(found.into()))?;
+        let reason_not_to_open = if list.count(Verdict::Failed) > 0 {
+            Some("the card was not opened, because of what failed".to_owned())
+        } else if self.device.is_none() {
+            Some(format!("--device {target} checks them, which opens and so resets the card"))
+        } else {
+            self.root.is_mock().then(|| "a card in a mock tree cannot be opened".to_owned())
+        };
+        match &reason_not_to_open {
+            Some(reason) => list.add(Verdict::Skipped.on("firmware and links", reason))?,
+            None => self.open(target, &mut list)?,
+        }
+        list.note(list.summary())?;
+        Ok(json!({
+            "device": target.to_string(),
+            "simulated": card.is_none(),
+            "reset": reason_not_to_open.is_none(),
+            "passed": list.count(Verdict::Failed) == 0,
+            "checks": list.to_json(),
+        }))
+    }
+
+    fn open(&self, target: &Target, list: &mut Checklist) -> Result<()> {
+        list.note("Opening the card, which resets it, to check its firmware and links.")?;
+        let cards = match target.open_alone(&OpenOptions::new()) {
+            Ok(cards) => cards,
+            Err(error) => return Ok(list.add(Verdict::Failed.on("opening", error))?),
+        };
+        let device = &cards.devices[0];
+        list.add(check_firmware(target, device.info()))?;
+        let ports = self.settled_ports(device);
+        cards.close()?;
+        for (number, port) in (1..).zip(ports?) {
+            check_port(target, number, &port).into_iter().try_for_each(|check| list.add(check))?;
+        }
+        Ok(())
+    }
+
+    /// After the reset a link must train, and a manager must notice it.
+    fn settled_ports(&self, device: &Device) -> Result<Vec<PortInfo>> {
+        let look = || -> mthca::Result<Vec<PortInfo>> {
+            (1..=device.limits().ports).map(|number| device.port(number)?.info()).collect()
+        };
+        interrupt::wait(Duration::from_secs(self.timeout.into()), |nap| -> Result<_> {
+            thread::sleep(nap);
+            let states: Vec<PortState> = look()?.iter().map(|port| port.state).collect();
+            let is_settled = states.contains(&PortState::Active)
+                && states.iter().all(|state| matches!(state, PortState::Active | PortState::Down));
+            Ok(is_settled.then_some(()))
+        })?;
+        Ok(look()?)
+    }
+}
+
+fn check_firmware(target: &Target, info: &DeviceInfo) -> Check {
+    let (version, latest, board) =
+        (info.firmware_version, info.model.latest_firmware(), &info.board_id);
+    if version >= latest {
+        return Verdict::Passed.on("firmware", format!("{version}, on board {board}"));
+    }
+    Verdict::Warning.on("firmware", format!("{version} is older than {latest}")).with_remedy(
+        format!("get the image for board {board}; sudo mstflint -d {target} -i IMAGE burn"),
+    )
+}
+
+fn check_port(target: &Target, number: u8, port: &PortInfo) -> Vec<Check> {
+    let (link, manager) = (format!("port {number} link"), format!("port {number} manager"));
+    if port.state == PortState::Down {
+        let remedy = "check the cable and its far end; a card on vfio-pci links only while open";
+        return vec![Verdict::Warning.on(link, "down").with_remedy(remedy)];
+    }
+    let rate = f64::from(port.rate_mbps) / 1000.0;
+    let link = Verdict::Passed.on(link, format!("up, {}X, {rate} Gb/s", port.lanes));
+    let manager = if port.state == PortState::Active {
+        let detail = format!("the one at LID {} gave the port LID {}", port.sm_lid, port.lid);
+        Verdict::Passed.on(manager, detail)
+    } else {
+        Verdict::Warning.on(manager, "no subnet manager has activated the port").with_remedy(format!(
+            "run opensm on another host, or use the built-in one, as mthca sm --device {target} \
+             and mthca pingpong do"
+        ))
+    };
+    vec![link, manager]
+}
+
+#[cfg(test)]
+mod tests {
+    use mthca::sim::{Fabric, Model};
+
+    use super::*;
+
+    #[test]
+    fn only_firmware_older_than_the_last_release_draws_a_warning() {
+        let check = |[major, minor, subminor]: [u16; 3]| {
+            let builder = Fabric::builder().card(Model::Sinai).firmware(major, minor, subminor);
+            let card = builder.stepped().build().unwrap().card(0).unwrap();
+            let device = OpenOptions::new().open_simulated(&card).unwrap();
+            check_firmware(&"03:00.0".parse().unwrap(), device.info())
+        };
+        let old = check([1, 0, 800]);
+        assert_eq!((old.verdict, &*old.detail), (Verdict::Warning, "1.0.800 is older than 1.2.0"));
+        assert!(old.remedy.unwrap().contains("mstflint -d 0000:03:00.0"));
+        assert_eq!([[1, 2, 0], [1, 2, 940]].map(|new| check(new).verdict), [Verdict::Passed; 2]);
+    }
+}

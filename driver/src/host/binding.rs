@@ -1,0 +1,211 @@
+//! Handing one card to vfio-pci, and back.
+
+use std::fmt;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::path::Path;
+use std::process::Command;
+
+use super::{CONTAINER, Card, Host, Subject, VFIO_PCI, group_node, names_in};
+use crate::error::{Error, Result};
+
+const KERNEL_DRIVER: &str = "ib_mthca";
+/// The kernel's own for the container, which by itself gives access to no device.
+const CONTAINER_MODE: u32 = 0o666;
+
+/// One change to the host. It prints as what it will do.
+#[derive(Clone, Debug)]
+pub struct Step {
+    card: Card,
+    action: Action,
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    Load(&'static str),
+    /// By the card's own `driver_override`. vfio-pci's `new_id` would take its twins too.
+    Reserve,
+    Release,
+    Detach {
+        driver: String,
+        interfaces: Vec<String>,
+    },
+    AttachToVfio,
+    AttachToKernel,
+    ShareContainer,
+    Give {
+        node: String,
+        user: String,
+        id: u32,
+    },
+}
+
+impl Card {
+    /// The steps that hand the card to vfio-pci, and let `user`, a name in `/etc/passwd` or a
+    /// number, open it. There are none if that is so already. They last until the next boot.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] without an IOMMU, [`Error::RecoveryMode`] or [`Error::NoSuchUser`].
+    pub fn steps_to_bind(&self, user: Option<&str>) -> Result<Vec<Step>> {
+        self.model()?;
+        self.check_iommu().into_result()?;
+        let mut actions: Vec<_> =
+            self.host.missing_modules().into_iter().map(Action::Load).collect();
+        if !self.is_bound() {
+            actions.push(Action::Reserve);
+            actions.extend(self.detachment());
+            actions.push(Action::AttachToVfio);
+        }
+        if let Some((user, group)) = user.zip(self.iommu_group()) {
+            let (id, node) = (self.host.user_id(user)?, group_node(group));
+            let file = |node: &str| fs::metadata(self.host.path(node));
+            if file(CONTAINER).is_ok_and(|file| file.mode() & CONTAINER_MODE != CONTAINER_MODE) {
+                actions.push(Action::ShareContainer);
+            }
+            if !file(&node).is_ok_and(|file| file.uid() == id) {
+                actions.push(Action::Give { node, user: user.to_owned(), id });
+            }
+        }
+        Ok(self.steps(actions))
+    }
+
+    /// The steps that give the card back to the kernel's own driver. There are none if that has it.
+    ///
+    /// # Errors
+    /// [`Error::Setup`] if a process has the card open, for which the kernel would wait for ever.
+    pub fn steps_to_unbind(&self) -> Result<Vec<Step>> {
+        let mut actions = Vec::new();
+        if self.attribute("driver_override").as_deref() == Some(VFIO_PCI) {
+            actions.push(Action::Release);
+        }
+        if self.is_bound() {
+            let usage = self.iommu_group().and_then(|group| self.check_use(group));
+            usage.map(|finding| finding.into_result()).transpose()?;
+            actions.extend(self.detachment());
+        }
+        if self.is_bound() || self.driver().is_none() {
+            actions.push(Action::AttachToKernel);
+        }
+        Ok(self.steps(actions))
+    }
+
+    fn steps(&self, actions: Vec<Action>) -> Vec<Step> {
+        actions.into_iter().map(|action| Step { card: self.clone(), action }).collect()
+    }
+
+    fn detachment(&self) -> Option<Action> {
+        let interfaces = ["infiniband", "net"].map(|class| names_in(&self.path().join(class)));
+        Some(Action::Detach { driver: self.driver()?, interfaces: interfaces.concat() })
+    }
+
+    fn set_override(&self, driver: &str) -> io::Result<()> {
+        write_line(&self.path().join("driver_override"), driver)
+    }
+
+    fn probe(&self) -> io::Result<()> {
+        write_line(&self.host.path("sys/bus/pci/drivers_probe"), &self.address.to_string())
+    }
+
+    /// If vfio-pci will not have the card, its old driver gets it back.
+    fn attach_to_vfio(&self) -> io::Result<()> {
+        let probed = self.probe();
+        if self.is_bound() {
+            return Ok(());
+        }
+        self.set_override("").and_then(|()| self.probe()).and(probed)?;
+        Err(io::Error::other("vfio-pci refused it, so it has been offered to its own driver again"))
+    }
+
+    fn attach_to_kernel(&self) -> io::Result<()> {
+        if !self.host.has_driver(KERNEL_DRIVER)
+            && let Err(error) = self.host.load(KERNEL_DRIVER)
+        {
+            // Many kernels are built without it.
+            tracing::warn!(%error, "cannot load {KERNEL_DRIVER}");
+        }
+        self.probe()
+    }
+}
+
+impl Host {
+    fn user_id(&self, user: &str) -> Result<u32> {
+        let accounts = self.read("etc/passwd").unwrap_or_default();
+        let account = accounts.lines().find(|line| line.split(':').next() == Some(user));
+        let id = account.and_then(|line| line.split(':').nth(2)).unwrap_or(user);
+        // To chown, all ones means no change.
+        id.parse().ok().filter(|&id| id != u32::MAX).ok_or_else(|| Error::NoSuchUser(user.into()))
+    }
+
+    /// By the program that the kernel itself would use.
+    fn load(&self, module: &str) -> io::Result<()> {
+        let named = self.read("proc/sys/kernel/modprobe").filter(|path| !path.is_empty());
+        let program = self.path(named.as_deref().unwrap_or("sbin/modprobe"));
+        let output = Command::new(&program).arg(module).output().map_err(|cause| {
+            io::Error::new(cause.kind(), format!("{}: {cause}", program.display()))
+        })?;
+        if output.status.success() {
+            return Ok(());
+        }
+        Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim()))
+    }
+}
+
+impl Step {
+    /// Makes the change, which takes root. Steps are applied in order, up to the first that fails.
+    ///
+    /// # Errors
+    /// [`Error::Setup`], with the step and the kernel's answer.
+    pub fn apply(&self) -> Result<()> {
+        let (card, host) = (&self.card, &self.card.host);
+        let outcome = match &self.action {
+            Action::Load(module) => host.load(module),
+            Action::Reserve => card.set_override(VFIO_PCI),
+            Action::Release => card.set_override(""),
+            Action::Detach { .. } => {
+                write_line(&card.path().join("driver/unbind"), &card.address.to_string())
+            }
+            Action::AttachToVfio => card.attach_to_vfio(),
+            Action::AttachToKernel => card.attach_to_kernel(),
+            Action::ShareContainer => {
+                fs::set_permissions(host.path(CONTAINER), Permissions::from_mode(CONTAINER_MODE))
+            }
+            Action::Give { node, id, .. } => chown(host.path(node), Some(*id), None),
+        };
+        outcome.or_else(|cause| {
+            let is_root = rustix::process::geteuid().is_root();
+            let remedy = match cause.kind() {
+                ErrorKind::ReadOnlyFilesystem => "run it outside the container",
+                _ if !is_root => "run it with sudo",
+                _ => "see the kernel's reason in dmesg",
+            };
+            Subject::Driver.failed(format!("cannot {self}: {cause}"), remedy).into_result()
+        })
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let card = self.card.address;
+        match &self.action {
+            Action::Load(module) => write!(f, "load the module {module}"),
+            Action::Reserve => write!(f, "reserve {card} for {VFIO_PCI}"),
+            Action::Release => write!(f, "end the reservation of {card} for {VFIO_PCI}"),
+            Action::Detach { driver, interfaces } if interfaces.is_empty() => {
+                write!(f, "detach {card} from {driver}")
+            }
+            Action::Detach { driver, interfaces } => {
+                write!(f, "detach {card} from {driver}, which removes {}", interfaces.join(", "))
+            }
+            Action::AttachToVfio => write!(f, "attach {card} to {VFIO_PCI}"),
+            Action::AttachToKernel => write!(f, "load {KERNEL_DRIVER} and offer it {card}"),
+            Action::ShareContainer => write!(f, "let every user open /{CONTAINER}"),
+            Action::Give { node, user, .. } => write!(f, "give {node} to {user}"),
+        }
+    }
+}
+
+/// sysfs wants the line in one write.
+fn write_line(file: &Path, text: &str) -> io::Result<()> {
+    File::options().write(true).truncate(true).open(file)?.write_all(format!("{text}\n").as_bytes())
+}

@@ -1,0 +1,131 @@
+use std::io;
+
+use super::*;
+
+fn troubles(machine: &Machine) -> Vec<Finding> {
+    card(machine).check().into_iter().filter(|found| found.verdict != Verdict::Passed).collect()
+}
+
+/// The machine's one trouble, as text.
+fn trouble(machine: &Machine, subject: Subject, verdict: Verdict) -> String {
+    let [found] = &troubles(machine)[..] else { panic!("{:#?}", troubles(machine)) };
+    assert_eq!((found.subject, found.verdict), (subject, verdict));
+    found.to_string()
+}
+
+/// What opening says if it gets as far as VFIO, and that fails with `error`.
+fn opening(machine: &Machine, error: Error) -> String {
+    let card = card(machine);
+    card.require_bound().err().unwrap_or_else(|| card.explain(error)).to_string()
+}
+
+fn refusal() -> Error {
+    Error::System { action: "open the group", cause: io::Error::other("no") }
+}
+
+/// The machine's one failure, which opening must report in the same words.
+fn failure(machine: &Machine, subject: Subject) -> String {
+    let text = trouble(machine, subject, Verdict::Failed);
+    assert_eq!(opening(machine, refusal()), text);
+    text
+}
+
+#[test]
+fn on_a_sound_machine_all_passes_and_an_error_is_left_as_it_is() {
+    let machine = Machine::with_card_on("vfio-pci");
+    assert_eq!((card(&machine).check().len(), troubles(&machine)), (10, vec![]));
+    assert_eq!(opening(&machine, refusal()), "cannot open the group: no");
+}
+
+#[test]
+fn a_group_names_the_nic_and_its_driver_and_not_the_bridge() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.plug("0000:02:01.0", ["0x15b3", "0x5a46", "0x060400"], "pcieport");
+    machine.plug("0000:02:02.0", NIC, "pci-stub");
+    assert_eq!(troubles(&machine), []);
+    machine.plug("0000:02:03.0", NIC, "e1000e");
+    assert_eq!(
+        failure(&machine, Subject::Group),
+        "a kernel driver holds 0000:02:03.0 (e1000e) in the card's IOMMU group; to mend it: move \
+         the card to another slot, or do without that device: echo 0000:02:03.0 | sudo tee \
+         /sys/bus/pci/drivers/e1000e/unbind"
+    );
+}
+
+#[test]
+fn an_iommu_that_is_off_points_to_the_bios_and_the_kernels_options() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.remove("CARD/iommu_group");
+    let text = failure(&machine, Subject::Iommu);
+    assert!(text.contains("BIOS") && text.contains("intel_iommu=on"), "{text}");
+}
+
+#[test]
+fn no_iommu_mode_is_recognised_and_never_used() {
+    for (file, text) in [("dev/vfio/noiommu-7", ""), ("CARD/iommu_group/name", "vfio-noiommu")] {
+        let machine = Machine::with_card_on("vfio-pci");
+        machine.remove("dev/vfio/7");
+        machine.write(file, text);
+        assert!(failure(&machine, Subject::Iommu).contains("no-IOMMU mode (/dev/vfio/noiommu-7)"));
+        assert!(card(&machine).require_bound().is_err());
+    }
+}
+
+#[test]
+fn interrupts_must_be_remapped_unless_that_is_waived() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.write("proc/interrupts", " 24:    9  PCI-MSI 512000-edge  ahci");
+    assert!(failure(&machine, Subject::InterruptRemapping).contains("allow_unsafe_interrupts"));
+    machine.write("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "Y");
+    assert!(trouble(&machine, Subject::InterruptRemapping, Verdict::Warning).starts_with("off"));
+}
+
+#[test]
+fn a_wrong_driver_a_missing_module_and_a_missing_node_are_named() {
+    let machine = Machine::with_card_on("ib_mthca");
+    assert!(
+        failure(&machine, Subject::Driver)
+            .ends_with("has ib_mthca; to mend it: sudo mthca bind 0000:03:00.0 --user $USER")
+    );
+    machine.remove("CARD/driver");
+    assert!(failure(&machine, Subject::Driver).contains("but has no driver"));
+
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.remove("dev/vfio/7");
+    assert!(failure(&machine, Subject::Permissions).starts_with("cannot open /dev/vfio/7"));
+    machine.write("dev/vfio/7", "");
+    machine.remove("sys/module/vfio_iommu_type1");
+    assert!(failure(&machine, Subject::Modules).ends_with("sudo modprobe -a vfio_iommu_type1"));
+}
+
+#[test]
+fn the_locked_memory_limit_is_blamed_only_when_pinning_fails() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.write("proc/self/limits", "Max locked memory   8388608   unlimited   bytes");
+    let text = trouble(&machine, Subject::LockedMemory, Verdict::Failed);
+    assert!(text.contains("is 8192 KiB") && text.contains("prlimit"), "{text}");
+    let cause = io::ErrorKind::OutOfMemory.into();
+    assert_eq!(opening(&machine, Error::Pin { bytes: 1, memlock_limit: None, cause }), text);
+    assert_eq!(opening(&machine, refusal()), "cannot open the group: no");
+    machine.write("proc/self/status", "CapEff:\t0000000000004000");
+    assert_eq!(troubles(&machine), []);
+}
+
+#[test]
+fn having_no_huge_pages_is_only_a_warning() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.write("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "0");
+    assert!(trouble(&machine, Subject::HugePages, Verdict::Warning).contains("ordinary pages"));
+}
+
+#[test]
+fn a_cards_owner_and_recovery_mode_are_named() {
+    let machine = Machine::with_card_on("vfio-pci");
+    open_in_a_process(&machine);
+    assert!(trouble(&machine, Subject::InUse, Verdict::Failed).starts_with("process 812 (kv)"));
+
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.write("CARD/device", &format!("{:#x}", mthca_abi::card::pci::DEVICES_IN_RECOVERY[0]));
+    assert!(trouble(&machine, Subject::Card, Verdict::Failed).contains("mstflint"));
+    assert!(matches!(card(&machine).require_bound(), Err(Error::RecoveryMode(_))));
+}
