@@ -3,6 +3,8 @@
 //! Multi-byte fields are big-endian and have no alignment, so any byte slice of the right length
 //! can be viewed as one of these types. Codes are open enums: a value that the card or a peer
 //! made up is still a valid value.
+//!
+//! This crate is a part of `mthca`, which is the one for applications to use.
 
 #![no_std]
 #![forbid(unsafe_code)]

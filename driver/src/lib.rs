@@ -42,6 +42,8 @@
 //!
 //! The driver has not yet run on a physical card.
 
+#![warn(clippy::missing_errors_doc)]
+
 mod device;
 mod error;
 mod fabric;
@@ -68,12 +70,12 @@ pub use self::fabric::{
 pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
 pub use self::platform::Interrupt;
 pub use self::verbs::{
-    AddressHandle, Buffer, BufferList, BufferPool, Capacity, Completion, CompletionKind,
-    CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream, Exposure,
-    GlobalHeader, GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu, Notifier,
-    Operation, Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain, QueuePair,
-    QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment, RawSegments, Rc, ReceiveBatch,
-    ReceiveQueue, Receiver, Recipient, RemoteAddress, Request, SendBatch, SendQueue, Sender,
+    AddressHandle, AnyReceiveQueue, Buffer, BufferList, BufferPool, Capacity, Completion,
+    CompletionKind, CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream,
+    Exposure, GlobalHeader, GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu,
+    Notifier, Operation, Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain,
+    QueuePair, QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment, RawSegments, Rc,
+    ReceiveBatch, ReceiveQueue, Recipient, RemoteAddress, Request, SendBatch, SendQueue, Sender,
     SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
 };
 
@@ -85,6 +87,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/simulator.md")]
 struct SimulatorPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/verbs.md")]
+struct VerbsPage;
 
 // A buffer is one pointer, and the halves of a queue pair can go to different threads.
 static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);

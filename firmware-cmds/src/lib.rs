@@ -2,6 +2,8 @@
 //!
 //! Each command is a type in [`commands`] that knows its opcode, parameters and reply. A
 //! [`Channel`] runs them through the card's command register, which it reaches through a [`Bus`].
+//!
+//! This crate is a part of `mthca`, which is the one for applications to use.
 
 #![forbid(unsafe_code)]
 

@@ -40,6 +40,7 @@ pub struct Channel {
 
 /// What a [`Channel`] has for the application.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Activity {
     /// The [oldest](Channel::oldest) detached transfer has ended.
     Transfer,

@@ -82,7 +82,7 @@ impl ProtectionDomain {
     ///     .service_level(3)
     ///     .static_rate(StaticRate::Gbps2_5)
     ///     .source_path_bits(0)
-    ///     .global_route(peer.gid, GlobalRoute { flow_label: 7, ..GlobalRoute::default() });
+    ///     .global_route(peer.gid, GlobalRoute::new().flow_label(7));
     /// let handle = pd.address_handle(&port, &path)?;
     /// tx.post(Request::send_to(Inline(b"ping"), handle.recipient(queue_pair, 42), 2).unsignaled())?;
     /// # let sender = cq.wait(TIMEOUT)?.unwrap().sender().unwrap();

@@ -48,7 +48,7 @@ pub use self::qp::{
     Capacity, ConnectOptions, Endpoint, MigrationState, QueuePair, QueuePairBuilder, QueuePairInfo,
     QueuePairState, ReceiveQueue, SendBatch, SendQueue,
 };
-pub use self::receiving::{ReceiveBatch, Receiver};
+pub use self::receiving::{AnyReceiveQueue, ReceiveBatch};
 pub use self::region::{MemoryRegion, RemoteAddress};
 pub use self::request::Request;
 pub use self::srq::SharedReceiveQueue;

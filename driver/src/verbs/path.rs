@@ -36,17 +36,41 @@ pub enum StaticRate {
     Gbps10,
 }
 
-/// The fields of a global route header, apart from the peer's GID.
+/// The fields of a global route header, apart from the peer's GID. Each is 0 by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct GlobalRoute {
+    pub(crate) gid_index: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) flow_label: u32,
+    pub(crate) hop_limit: u8,
+}
+
+impl GlobalRoute {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// The entry of the port's GID table to send from.
-    pub gid_index: u8,
+    pub fn gid_index(self, gid_index: u8) -> Self {
+        Self { gid_index, ..self }
+    }
+
     /// As in IPv6.
-    pub traffic_class: u8,
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
+    }
+
     /// As in IPv6, with 20 bits.
-    pub flow_label: u32,
+    pub fn flow_label(self, flow_label: u32) -> Self {
+        Self { flow_label, ..self }
+    }
+
     /// 0 and 1 keep packets inside the subnet.
-    pub hop_limit: u8,
+    pub fn hop_limit(self, hop_limit: u8) -> Self {
+        Self { hop_limit, ..self }
+    }
 }
 
 impl Path {

@@ -109,17 +109,6 @@ fn check_len(len: u64, limit: u32) -> Result<u32, PostError> {
     if len <= limit.into() { Ok(len as u32) } else { Err(PostError::TooLong { len, limit }) }
 }
 
-/// Runs one of two copies of `post`. In the usual one, a WQE of one buffer has a constant size.
-#[inline(always)]
-pub(super) fn by_plainness<R>(is_plain: bool, post: impl FnOnce(bool) -> R) -> R {
-    if is_plain {
-        post(true)
-    } else {
-        std::hint::cold_path();
-        post(false)
-    }
-}
-
 impl Payload for Buffer {}
 impl Destination for Buffer {}
 

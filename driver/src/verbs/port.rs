@@ -147,7 +147,7 @@ impl Port {
     /// ```
     ///
     /// # Errors
-    /// If firmware fails to answer, as for the next two.
+    /// If firmware fails to answer.
     pub fn gids(&self) -> Result<Vec<Option<Ipv6Addr>>> {
         let prefix = self.context.hca.port_info(self.number)?.gid_prefix.get();
         let guids = self.table(mad::Attribute::GuidInfo, self.context.hca.limits.gids)?;
@@ -156,12 +156,18 @@ impl Port {
     }
 
     /// Its P_Key table. An entry whose low 15 bits are 0 is unused.
+    ///
+    /// # Errors
+    /// If firmware fails to answer.
     pub fn pkeys(&self) -> Result<Vec<u16>> {
         let pkeys = self.table(mad::Attribute::PkeyTable, self.context.hca.limits.pkeys)?;
         Ok(pkeys.into_iter().map(u16::from_be_bytes).collect())
     }
 
     /// Its traffic and errors so far.
+    ///
+    /// # Errors
+    /// If firmware fails to answer.
     pub fn counters(&self) -> Result<PortCounters> {
         let card = self.context.hca.port_counters(self.number)?;
         Ok(PortCounters {

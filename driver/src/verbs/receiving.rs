@@ -1,7 +1,7 @@
 //! Posting receives, to a queue pair's own queue or to a shared one.
 
 use super::finally::finally;
-use super::payload::{Bounds, by_plainness};
+use super::payload::Bounds;
 use super::posted::{Posted, Transfer};
 use super::{CompletionKind, Destination};
 use crate::error::Refused;
@@ -9,15 +9,15 @@ use crate::ring::receive::{Batch, Receiving};
 use crate::ring::wqe::Wqe;
 
 /// A [`ReceiveQueue`](crate::ReceiveQueue) or a [`SharedReceiveQueue`](crate::SharedReceiveQueue).
-pub trait Receiver: Post {}
+pub trait AnyReceiveQueue: Post {}
 
 /// Receives that reach the card together. See [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
-pub struct ReceiveBatch<'a, Q: Receiver> {
+pub struct ReceiveBatch<'a, Q: AnyReceiveQueue> {
     batch: <Q::Ring as Receiving<Posted>>::Batch<'a>,
     bounds: &'a Bounds,
 }
 
-/// Unnameable outside the crate, which seals [`Receiver`].
+/// Unnameable outside the crate, which seals [`AnyReceiveQueue`].
 pub trait Post {
     type Ring: Receiving<Posted> + 'static;
     const DATAGRAM: bool;
@@ -60,6 +60,17 @@ fn offer<P: Destination>(
     )
 }
 
+/// Runs one of two copies of `post`. In the usual one, a WQE of one buffer has a constant size.
+#[inline(always)]
+fn by_plainness<R>(is_plain: bool, post: impl FnOnce(bool) -> R) -> R {
+    if is_plain {
+        post(true)
+    } else {
+        std::hint::cold_path();
+        post(false)
+    }
+}
+
 #[inline(always)]
 fn build<Q: Post, P: Destination>(
     tag: u64,
@@ -78,7 +89,7 @@ fn build<Q: Post, P: Destination>(
 }
 
 #[inline(always)]
-pub(super) fn batch<Q: Receiver, R>(
+pub(super) fn batch<Q: AnyReceiveQueue, R>(
     queue: &mut Q,
     post: impl FnOnce(&mut ReceiveBatch<'_, Q>) -> R,
 ) -> R {
@@ -91,7 +102,7 @@ pub(super) fn batch<Q: Receiver, R>(
     )
 }
 
-impl<Q: Receiver> ReceiveBatch<'_, Q> {
+impl<Q: AnyReceiveQueue> ReceiveBatch<'_, Q> {
     /// Adds a receive. If it is refused, those before it still count.
     ///
     /// # Errors

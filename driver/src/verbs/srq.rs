@@ -12,7 +12,7 @@ use super::cq::SharedCq;
 use super::payload::Bounds;
 use super::posted::Posted;
 use super::qp::receive_shape;
-use super::receiving::{self, Post, ReceiveBatch, Receiver};
+use super::receiving::{self, AnyReceiveQueue, Post, ReceiveBatch};
 use super::room::Reservation;
 use super::{Destination, ProtectionDomain, Rc, Transport, Ud};
 use crate::error::{Refused, Result, within};
@@ -177,7 +177,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     }
 }
 
-impl<T: Transport> Receiver for SharedReceiveQueue<T> {}
+impl<T: Transport> AnyReceiveQueue for SharedReceiveQueue<T> {}
 
 impl<T: Transport> Post for SharedReceiveQueue<T> {
     type Ring = SharedReceiveRing<Posted>;

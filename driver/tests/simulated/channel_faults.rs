@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use mthca::sim::CardFault;
 use mthca::transfer::TransferError;
 use mthca::{BufferList, ConnectOptions, PollError, Request, WorkError, access};
 use mthca_abi::card::cq::Cqe;
@@ -150,6 +151,30 @@ fn small_transfers_go_inline() {
             a.channel.send(done.buffers).wait(TIMEOUT).unwrap();
             assert_eq!(b.message().len(), len);
         }
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_cache_hit_issues_no_command_and_maps_nothing_and_a_failed_miss_loses_nothing() {
+    stepped(|fabric| {
+        let (memory, sim) = (vec![1u8; 100_000], card(fabric, 0));
+        let device = mthca::OpenOptions::new().open_simulated(&sim).unwrap();
+        let mut cache = device.protection_domain().unwrap().registration_cache(1 << 20);
+        // SAFETY: the memory never changes, and outlives the cache.
+        let mut source = |range: std::ops::Range<usize>| unsafe { cache.source(&memory[range]) };
+        drop(source(0..50_000).unwrap());
+        let before = sim.usage();
+        sim.plan_fault(CardFault::CommandFails, 0);
+        sim.plan_fault(CardFault::MappingFails, 0);
+        (0..1000).for_each(|n| drop(source(n..n * 50 + 1).unwrap()));
+        assert_eq!((sim.pending_faults(), sim.usage()), (2, before));
+
+        assert!(source(60_000..100_000).is_err());
+        while sim.pending_faults() > 0 {
+            assert!(source(60_000..100_000).is_err());
+        }
+        assert!(sim.usage().mpts <= before.mpts && source(60_000..100_000).is_ok());
     });
 }
 

@@ -139,3 +139,23 @@ fn an_overcommitted_completion_queue_reports_its_overrun() {
     assert_eq!(cq.poll_each(8, |done| tags.push(done.tag)), Err(PollError::Overrun));
     assert_eq!(tags, [0, 1, 2, 3, 4, 5, 6, 7]);
 }
+
+#[test]
+fn a_gibibyte_takes_one_mapping_and_one_segment_of_translations() {
+    stepped(|fabric| {
+        let sim = card(fabric, 0);
+        let device =
+            mthca::OpenOptions::new().translation_segments(64).open_simulated(&sim).unwrap();
+        let pd = device.protection_domain().unwrap();
+        let pages = || std::iter::from_fn(|| pd.buffer(1).ok()).collect::<Vec<_>>();
+        let free_segments = pages().len();
+        assert!(
+            matches!(pages().last().map(|_| pd.buffer(1)), Some(Err(Error::Exhausted { what, .. })) if what.contains("MTT"))
+        );
+
+        let before = sim.usage();
+        let _region = pd.register_region(vec![0; 1 << 30], access::ReadWrite).unwrap();
+        assert_eq!(sim.usage().dma_mappings, before.dma_mappings + 1);
+        assert_eq!(pages().len(), free_segments - 1);
+    });
+}

@@ -43,8 +43,14 @@ pub struct Played {
 impl Bench {
     pub fn new(model: Model) -> Self {
         let fabric = Fabric::builder().card(model).stepped().plain_doorbells().build().unwrap();
-        let card = fabric.card(0).unwrap();
-        let device = OpenOptions::new().open_simulated(&card).unwrap();
+        Self::on(
+            fabric.card(0).unwrap(),
+            &OpenOptions::new().queue_pairs(16_000).memory_regions(32_000),
+        )
+    }
+
+    pub fn on(card: Card, options: &OpenOptions) -> Self {
+        let device = options.open_simulated(&card).unwrap();
         Self { pd: device.protection_domain().unwrap(), device, card }
     }
 

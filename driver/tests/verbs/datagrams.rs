@@ -20,8 +20,7 @@ fn a_datagram_gives_its_payload_and_a_sender_that_can_be_answered() {
     on_cards(|cards| {
         let (mut a, mut b) = (datagram_end(&cards.a), datagram_end(&cards.b));
         let [gid_a, gid_b] = [&a, &b].map(|end| end.port.info().unwrap().gid);
-        let route =
-            GlobalRoute { traffic_class: 3, flow_label: 0x12345, hop_limit: 1, gid_index: 0 };
+        let route = GlobalRoute::new().traffic_class(3).flow_label(0x12345).hop_limit(1);
         let local = Path::to(b.lid()).service_level(5).static_rate(StaticRate::Gbps2_5);
         for (path, is_global) in [(local.global_route(gid_b, route), true), (local, false)] {
             let data = noise(2048, 1);
@@ -120,7 +119,7 @@ fn a_send_queue_recovers_from_an_overlong_datagram_and_receives_meanwhile() {
 fn bad_paths_and_recipients_are_refused() {
     on_cards(|cards| {
         let (mut a, other) = (datagram_end(&cards.a), datagram_end(&cards.a));
-        let far = GlobalRoute { gid_index: u8::MAX, ..GlobalRoute::default() };
+        let far = GlobalRoute::new().gid_index(u8::MAX);
         let path = Path::to(1);
         for path in [
             Path::to(0),

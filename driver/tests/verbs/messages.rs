@@ -173,6 +173,51 @@ fn a_batch_that_panics_still_sends_what_it_posted() {
 }
 
 #[test]
+fn a_batch_of_receives_may_mix_sizes_wrap_and_fill_the_ring() {
+    on_cards(|cards| {
+        let shape: Shape = |qp| qp.receive_depth(8).receive_segments(3);
+        let (mut a, mut b) = cards.connect_with(shape, &ConnectOptions::new());
+        let (mut pool, mut tags) = (b.pd.buffer_pool(24, 4).unwrap(), 0..0);
+        // Each starts where the last ended, so most cross the end of the ring.
+        for count in [3, 8, 1, 8, 2, 7, 8] {
+            tags = tags.end..tags.end + count;
+            let segments = |tag: u64| (tag * tag / 3 % 4) as usize;
+            b.rx.batch(|batch| {
+                for tag in tags.clone() {
+                    let list: BufferList =
+                        (0..segments(tag)).map(|_| pool.take().unwrap()).collect();
+                    batch.post(list, tag).unwrap();
+                }
+                assert!(count < 8 || batch.post(BufferList::new(), 0).is_err());
+            });
+            for tag in tags.clone() {
+                let data = noise(4 * segments(tag), tag);
+                a.tx.send_inline(&data, tag).unwrap();
+                assert_eq!(bytes(&b.succeeds(tag)), data);
+                a.succeeds(tag);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_batch_that_panics_keeps_the_receives_that_it_posted() {
+    on_cards(|cards| {
+        let (mut a, mut b) = cards.connect();
+        let buffer = b.pd.buffer(8).unwrap();
+        let batch = std::panic::AssertUnwindSafe(|| {
+            b.rx.batch(|batch| {
+                batch.post(buffer, 1).unwrap();
+                panic!("on purpose");
+            })
+        });
+        assert!(std::panic::catch_unwind(batch).is_err());
+        a.tx.send_inline(b"kept", 2).unwrap();
+        assert_eq!(bytes(&b.succeeds(1)), b"kept");
+    });
+}
+
+#[test]
 fn a_message_waits_for_a_late_receive() {
     on_cards(|cards| {
         let options = ConnectOptions::new().rnr_delay(Duration::from_millis(20));
@@ -190,8 +235,7 @@ fn a_message_waits_for_a_late_receive() {
 #[test]
 fn a_connection_takes_every_attribute_and_wraps_its_psn() {
     on_cards(|cards| {
-        let route =
-            GlobalRoute { gid_index: 0, traffic_class: 3, flow_label: 0xfffff, hop_limit: 1 };
+        let route = GlobalRoute::new().traffic_class(3).flow_label(0xfffff).hop_limit(1);
         let options = ConnectOptions::new()
             .mtu(Mtu::Bytes512)
             .service_level(15)

@@ -103,7 +103,7 @@ fn datagram_queue_pairs_share_receives_and_their_room_in_a_completion_queue() {
 
         let info = port.info().unwrap();
         for (tag, (_, rx)) in (0..300).zip(ends.iter().cycle()) {
-            let route = GlobalRoute { flow_label: tag, ..GlobalRoute::default() };
+            let route = GlobalRoute::new().flow_label(tag);
             let handle = a.handle(Path::to(info.lid).global_route(info.gid, route));
             a.tx.send_to(Inline(&[tag as u8]), handle.recipient(rx.queue_pair(), QKEY), 0).unwrap();
             a.succeeds(0);

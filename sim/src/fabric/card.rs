@@ -30,6 +30,7 @@ impl From<Fault> for RegionError {
 
 /// What a card and its IOMMU hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     /// Mappings in the IOMMU.
     pub dma_mappings: usize,

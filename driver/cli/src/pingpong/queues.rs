@@ -76,7 +76,7 @@ impl Pair {
     pub fn connect(self, peer: Endpoint, mtu: Mtu) -> mthca::Result<Queues> {
         let (mut options, mut path) = (ConnectOptions::new().mtu(mtu), Path::to(peer.lid));
         if !peer.gid.is_unspecified() {
-            let route = GlobalRoute { hop_limit: 1, ..GlobalRoute::default() };
+            let route = GlobalRoute::new().hop_limit(1);
             (options, path) = (options.global_route(route), path.global_route(peer.gid, route));
         }
         match self {

@@ -109,18 +109,24 @@ impl<T: Connected> Listener<T> {
     /// The oldest request, if there is one.
     ///
     /// # Errors
-    /// [`Error::DeviceFailed`], as for the next two.
+    /// [`Error::DeviceFailed`].
     pub fn poll(&mut self) -> Result<Option<ConnectionRequest<T>>> {
         self.take(None)
     }
 
     /// Sleeps until there is a request and returns it, or returns `None` after `timeout`.
+    ///
+    /// # Errors
+    /// As for [`poll`](Self::poll).
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<ConnectionRequest<T>>> {
         let platform = self.port.context.hca.platform();
         block_on(platform, timeout, |waker| self.poll_next(waker))?.transpose()
     }
 
     /// Finishes with the next request. Dropping the future loses none.
+    ///
+    /// # Errors
+    /// As for [`poll`](Self::poll).
     pub async fn next_request(&mut self) -> Result<ConnectionRequest<T>> {
         let this = &mut *self;
         poll_fn(move |context| this.poll_next(context.waker())).await

@@ -10,7 +10,7 @@ use crate::error::{Refused, Result};
 use crate::ring::receive::ReceiveRing;
 use crate::verbs::payload::Bounds;
 use crate::verbs::posted::Posted;
-use crate::verbs::receiving::{self, Post, ReceiveBatch, Receiver};
+use crate::verbs::receiving::{self, AnyReceiveQueue, Post, ReceiveBatch};
 use crate::verbs::{Destination, Transport};
 
 /// The half of a queue pair that receives. Each incoming message fills the oldest posted receive.
@@ -65,7 +65,7 @@ impl<T: Transport> ReceiveQueue<T> {
     }
 }
 
-impl<T: Transport> Receiver for ReceiveQueue<T> {}
+impl<T: Transport> AnyReceiveQueue for ReceiveQueue<T> {}
 
 impl<T: Transport> Post for ReceiveQueue<T> {
     type Ring = ReceiveRing<Posted>;

@@ -12,7 +12,7 @@ use super::shared::SharedQp;
 use crate::error::{PostError, Refused, Result};
 use crate::ring::send::{Announcement, SendRing, Written};
 use crate::verbs::finally::finally;
-use crate::verbs::payload::{Bounds, by_plainness};
+use crate::verbs::payload::Bounds;
 use crate::verbs::posted::{Posted, Transfer};
 use crate::verbs::{
     Buffer, Connected, Destination, Inline, Operation, Payload, Rc, RemoteAddress, Request,
@@ -76,15 +76,23 @@ impl<T: Transport> SendQueue<T> {
         O: Operation<T>,
         P: Payload,
     {
-        by_plainness(
-            request.payload.is_plain(&self.bounds, false),
-            #[inline(always)]
-            |is_plain| {
-                let written = self.write_request(request, true, is_plain)?;
-                self.ring.ring(written, 1);
-                Ok(())
-            },
-        )
+        if !request.payload.is_plain(&self.bounds, false) {
+            return self.post_with_care(request);
+        }
+        let written = self.write_request(request, true, true)?;
+        self.ring.ring(written, 1);
+        Ok(())
+    }
+
+    /// Apart, so that otherwise a WQE of one buffer has a constant size.
+    #[cold]
+    #[inline(never)]
+    fn post_with_care<O, P>(&mut self, request: Request<O, P>) -> Result<(), Refused<P>>
+    where
+        O: Operation<T>,
+        P: Payload,
+    {
+        self.write_request(request, true, false).map(|written| self.ring.ring(written, 1))
     }
 
     /// Rings one doorbell for all that `post` posts, or one for every 255 requests.
@@ -150,19 +158,25 @@ impl<T: Connected> SendQueue<T> {
     /// Posts a plain [`Request::send`].
     ///
     /// # Errors
-    /// As for [`post`](Self::post), as for all the plain requests below.
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn send<P: Payload>(&mut self, payload: P, tag: u64) -> Result<(), Refused<P>> {
         self.post(Request::send(payload, tag))
     }
 
     /// Sends a copy of `data`, as [`Inline`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn send_inline(&mut self, data: &[u8], tag: u64) -> Result<(), PostError> {
         self.send(Inline(data), tag).map_err(|refused| refused.error)
     }
 
     /// Posts a plain [`Request::write`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn write<P: Payload>(
         &mut self,
@@ -176,6 +190,9 @@ impl<T: Connected> SendQueue<T> {
 
 impl SendQueue<Rc> {
     /// Posts a plain [`Request::read`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn read<P: Destination>(
         &mut self,
@@ -187,6 +204,9 @@ impl SendQueue<Rc> {
     }
 
     /// Posts a plain [`Request::compare_swap`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn compare_swap(
         &mut self,
@@ -200,6 +220,9 @@ impl SendQueue<Rc> {
     }
 
     /// Posts a plain [`Request::fetch_add`].
+    ///
+    /// # Errors
+    /// As for [`post`](Self::post).
     #[inline(always)]
     pub fn fetch_add(
         &mut self,

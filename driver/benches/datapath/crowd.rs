@@ -1,0 +1,165 @@
+//! Many queue pairs on one completion queue, and a poster and a poller on different cores.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use mthca::{Buffer, BufferPool, Completion, Endpoint, Rc, SendQueue};
+use mthca_abi::card::Number;
+use mthca_abi::card::cq::{Cqe, IS_SEND};
+use mthca_abi::card::wqe::WqeOpcode;
+
+use crate::played::{Bench, Played};
+use crate::rounds::{OPS, PAYLOAD, ROUNDS, Samples, keep, pin_to};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timed {
+    Creation,
+    Post,
+    Poll,
+}
+
+/// Sends to the busy queue pairs in turn.
+struct Poster {
+    busy: Vec<SendQueue<Rc>>,
+    pool: BufferPool,
+    buffers: Vec<Buffer>,
+}
+
+/// Plays the card too.
+struct Poller {
+    played: Played,
+    numbers: Vec<u32>,
+    depth: u32,
+    completed: usize,
+    done: Vec<Completion>,
+}
+
+/// Makes `count` queue pairs. Of those, `busy` are used, spread evenly; the rest are returned.
+fn set_up(
+    bench: &Bench,
+    (count, busy): (usize, usize),
+    mut creation: Option<&mut Samples>,
+) -> (Poster, Poller, Vec<SendQueue<Rc>>) {
+    let (mut played, port) = (bench.queues("send"), bench.device.port(1).unwrap());
+    let depth = (2 * OPS / busy) as u32;
+    let mut all = Vec::with_capacity(count);
+    let mut create = || {
+        let builder = bench.pd.rc_queue_pair(&port, &played.cq).overcommit();
+        let qp = builder.send_depth(depth).receive_depth(0).build().unwrap();
+        let peer = Endpoint { lid: 0x12, ..qp.endpoint().unwrap() };
+        all.push(qp.connect(peer).unwrap().0);
+        played.cq.poll().is_ok()
+    };
+    for index in 0..count {
+        // Only the last ones, which are the dearest if cost grows with size.
+        assert!(match &mut creation {
+            Some(samples) => samples.take_if(index + OPS >= count, &mut create),
+            None => create(),
+        });
+    }
+    let busy: Vec<_> = (0..busy).rev().map(|n| all.swap_remove(n * (count / busy))).collect();
+    let numbers = busy.iter().map(SendQueue::queue_pair).collect();
+    let pool = bench.pd.buffer_pool(3 * OPS, PAYLOAD.len()).unwrap();
+    let poller = Poller { played, numbers, depth, completed: 0, done: Vec::with_capacity(OPS) };
+    (Poster { busy, pool, buffers: Vec::with_capacity(OPS) }, poller, all)
+}
+
+impl Poster {
+    fn round(&mut self, samples: &mut Samples, timed: Timed) {
+        self.buffers.extend((0..OPS).map(|_| self.pool.take().unwrap()));
+        assert!(samples.take_if(timed == Timed::Post, &mut || self.post()));
+    }
+
+    #[inline(never)]
+    fn post(&mut self) -> bool {
+        let mask = self.busy.len() - 1;
+        (0..OPS).all(|n| {
+            self.buffers
+                .pop()
+                .is_some_and(|buffer| self.busy[n & mask].send(buffer, n as u64).is_ok())
+        })
+    }
+}
+
+impl Poller {
+    fn round(&mut self, samples: &mut Samples, timed: Timed) {
+        let busy = self.numbers.len();
+        for n in self.completed..self.completed + OPS {
+            // The send ring follows the two entries of an unused receive ring.
+            let wqe = 64 * (2 + (n / busy) as u32 % self.depth);
+            let (qp, opcode) = (Number::of(self.numbers[n % busy]), WqeOpcode::Send.0);
+            self.played.write(&[Cqe {
+                qp,
+                wqe: wqe.into(),
+                opcode,
+                flags: IS_SEND,
+                ..Cqe::default()
+            }]);
+        }
+        self.completed += OPS;
+        assert!(samples.take_if(timed == Timed::Poll, &mut || self.poll()));
+        assert_eq!(self.done.len(), OPS);
+        for (n, done) in self.done.drain(..).enumerate() {
+            assert_eq!(
+                (done.tag, done.queue_pair, done.result),
+                (n as u64, self.numbers[n % busy], Ok(()))
+            );
+        }
+    }
+
+    #[inline(never)]
+    fn poll(&mut self) -> bool {
+        let Self { played, done, .. } = self;
+        (0..OPS / 16).all(|_| played.cq.poll_each(16, |completion| keep(done, completion)).is_ok())
+    }
+}
+
+pub fn on_one_core(bench: &Bench, sizes: (usize, usize), timed: Timed, samples: &mut Samples) {
+    let (mut poster, mut poller, idle) =
+        set_up(bench, sizes, (timed == Timed::Creation).then_some(samples));
+    for _ in 0..ROUNDS {
+        poster.round(samples, timed);
+        poller.round(samples, timed);
+    }
+    // Polling in between spares the completion queue a long list of notes.
+    for queue in idle {
+        drop(queue);
+        assert!(poller.played.cq.poll().unwrap().is_none());
+    }
+}
+
+/// The poster may be a round ahead, so the two work on one ring at once. Buffers return through
+/// their pool.
+pub fn on_two_cores(bench: &Bench, timed: Timed, samples: &mut Samples) {
+    let (mut poster, mut poller, _) = set_up(bench, (1, 1), None);
+    let (posted, polled, mut unused) =
+        (AtomicUsize::new(0), AtomicUsize::new(0), Samples::default());
+    let (posts, polls) =
+        if timed == Timed::Post { (samples, &mut unused) } else { (&mut unused, samples) };
+    let wait_for = |rounds: &AtomicUsize, count: usize| {
+        let start = Instant::now();
+        while rounds.load(Acquire) < count {
+            assert!(start.elapsed() < Duration::from_secs(60), "the other thread has stopped");
+            std::hint::spin_loop();
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pin_to(0);
+            for round in 0..ROUNDS {
+                wait_for(&polled, round.saturating_sub(1));
+                poster.round(posts, timed);
+                posted.store(round + 1, Release);
+            }
+        });
+        scope.spawn(|| {
+            pin_to(1);
+            for round in 0..ROUNDS {
+                wait_for(&posted, round + 1);
+                poller.round(polls, timed);
+                polled.store(round + 1, Release);
+            }
+        });
+    });
+}

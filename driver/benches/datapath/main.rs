@@ -1,0 +1,98 @@
+//! The CPU cost of posting and polling through the safe API.
+//!
+//! Doorbells are the same store as on a card, but into ordinary memory, and the card is played
+//! outside the timed regions. So MMIO, DMA and the cache misses that they cause are not counted.
+//!
+//!     datapath [--passes N]   prints generation, case and median ns per operation, with tabs
+//!     datapath --counted      runs each case once for the `instructions` script
+//!     datapath --service      reports what the service thread costs
+
+mod crowd;
+mod peer_cases;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/support/played.rs"]
+mod played;
+mod rounds;
+mod service;
+
+use mthca::sim::Model;
+
+use self::crowd::Timed::{Creation, Poll, Post};
+use self::played::Bench;
+use self::rounds::Samples;
+
+type Case = (String, Box<dyn Fn(&Bench, &mut Samples)>);
+
+fn main() {
+    // cargo adds --bench.
+    let arguments: Vec<String> =
+        std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match words[..] {
+        [] => time(&timed_cases(), 200),
+        ["--passes", count] if let Ok(passes @ 1..) = count.parse() => time(&timed_cases(), passes),
+        ["--counted"] => time(&counted_cases(), 1),
+        ["--service"] => service::report(),
+        _ => {
+            eprintln!("usage: datapath [--passes N | --counted | --service]");
+            std::process::exit(2);
+        }
+    }
+}
+
+fn case(name: impl Into<String>, run: impl Fn(&Bench, &mut Samples) + 'static) -> Case {
+    (name.into(), Box::new(run))
+}
+
+/// Of `count` queue pairs, `busy` are used.
+fn crowded(name: &str, count: usize, busy: usize, timed: crowd::Timed) -> Case {
+    let run =
+        move |bench: &_, samples: &mut _| crowd::on_one_core(bench, (count, busy), timed, samples);
+    case(format!("{name}-{count}qp"), run)
+}
+
+fn common_cases() -> impl Iterator<Item = Case> {
+    let of_peer = |one: &'static peer_cases::Case| {
+        case(one.0, move |bench, samples| peer_cases::run(bench, one, samples))
+    };
+    let crowds = [crowded("send", 64, 64, Post), crowded("poll16", 64, 64, Poll)];
+    peer_cases::CASES.iter().map(of_peer).chain(crowds)
+}
+
+fn timed_cases() -> Vec<Case> {
+    let apart = [("send-2cores", Post), ("poll16-2cores", Poll)].map(|(name, timed)| {
+        case(name, move |bench, samples| crowd::on_two_cores(bench, timed, samples))
+    });
+    common_cases().chain(apart).collect()
+}
+
+/// With those that show whether cost grows with size.
+fn counted_cases() -> Vec<Case> {
+    let sized = [("send", 10, Post), ("poll16", 10, Poll), ("create", 200, Creation)]
+        .map(|(name, few, timed)| [few, 10_000].map(|count| crowded(name, count, 8, timed)));
+    common_cases().chain(sized.into_iter().flatten()).collect()
+}
+
+fn time(cases: &[Case], passes: usize) {
+    let benches = [Model::Tavor, Model::Sinai].map(|model| (model, Bench::new(model)));
+    let rows = || {
+        benches.iter().flat_map(|(model, bench)| cases.iter().map(move |case| (model, bench, case)))
+    };
+    let mut samples: Vec<_> = rows().map(|_| Samples::default()).collect();
+    // Each pass runs every case, so that all see the same drift in the machine's speed.
+    for _ in 0..passes {
+        rows()
+            .zip(&mut samples)
+            .for_each(|((_, bench, case), samples)| measure(bench, case, samples));
+    }
+    for ((model, _, (name, _)), samples) in rows().zip(samples) {
+        println!("{model}\t{name}\t{:.2}", samples.median_ns());
+    }
+}
+
+/// The `instructions` script takes its counts after each call of this.
+#[inline(never)]
+fn measure(bench: &Bench, (_, run): &Case, samples: &mut Samples) {
+    run(bench, samples);
+    std::hint::black_box(());
+}
