@@ -4,10 +4,13 @@ mod cards;
 mod checklist;
 mod doctor;
 mod events;
+mod host;
 mod info;
 mod interrupt;
+mod latency;
 mod machine;
 mod output;
+mod perf;
 mod pingpong;
 mod rping;
 mod selftest;
@@ -65,6 +68,8 @@ enum Command {
     Pingpong(pingpong::Args),
     /// Connect by IP address and exchange RDMA reads and writes, as the stock rping does
     Rping(rping::Args),
+    /// Measure the latency or bandwidth of sends, writes, reads or atomics between two cards
+    Perf(perf::Args),
     /// Open a card and print its events as they come, until interrupted
     Events(events::Args),
     /// Manage the subnet of a cable or one switch, until interrupted
@@ -85,6 +90,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
         Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Perf(args) => perf::run(args).map(|()| ExitCode::SUCCESS),
         Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sim(args) => sim::run(args),

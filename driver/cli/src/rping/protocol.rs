@@ -3,27 +3,18 @@
 //! The client names a source, which the server reads, and then a sink, to which the server writes
 //! the same bytes. The server answers each with a message when it has finished.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use mthca::{
     Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, ConnectOptions, Connection,
-    Device, Listener, Port, ProtectionDomain, QueuePair, Rc, ReceiveQueue, RemoteAddress,
-    SendQueue, Service, WorkError, access,
+    Listener, QueuePair, Rc, ReceiveQueue, RemoteAddress, SendQueue, WorkError, access,
 };
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::host::{Connected, Host};
 use crate::{Result, interrupt};
-
-/// An active port with an IP address.
-pub struct Host {
-    device: Device,
-    port: Port,
-    pd: ProtectionDomain,
-    ip: Ipv4Addr,
-    timeout: Duration,
-}
 
 pub struct Tally {
     pub peer: SocketAddrV4,
@@ -49,36 +40,12 @@ struct Link {
     timeout: Duration,
 }
 
-type Connected = Result<(SendQueue<Rc>, ReceiveQueue<Rc>, Connection)>;
-
 impl Host {
-    pub fn new(device: &Device, ib_port: u8, ip: Ipv4Addr, timeout: Duration) -> Result<Self> {
-        let port = device.port(ib_port)?;
-        interrupt::wait_active(&port, timeout)?;
-        port.set_ip_address(ip, timeout)?;
-        Ok(Self { device: device.clone(), port, pd: device.protection_domain()?, ip, timeout })
-    }
-
-    pub fn listen(&self, port: u16) -> Result<Listener<Rc>> {
-        Ok(self.port.listen(port)?)
-    }
-
-    pub fn address_of(&self, listener: &Listener<Rc>) -> SocketAddrV4 {
-        SocketAddrV4::new(
-            self.ip,
-            if let Service::Port(port) = listener.service() { port } else { 0 },
-        )
-    }
-
     pub fn ping(&self, server: SocketAddrV4, count: u64, size: usize) -> Result<Tally> {
         let mut source = self.pd.region(size, access::Read)?;
         let sink = self.pd.region(size, access::Write)?;
-        let mut link = self.link(|qp| {
-            let mut connecting = qp.start_connecting(server, &ConnectOptions::new())?;
-            let wait = |nap| self.device.block_on(nap, &mut connecting);
-            // It has a deadline of its own.
-            Ok(interrupt::wait(Duration::MAX, wait)?.ok_or("the server did not answer")??)
-        })?;
+        let mut link =
+            self.link(|qp| self.finish(qp.start_connecting(server, &ConnectOptions::new())?))?;
         let mut echo = vec![0; size];
         for ping in 0..count {
             source.write_at(0, &text_of(ping, size))?;
