@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "the card reads and writes memory that the driver owns")]
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -49,12 +49,21 @@ impl HostMemory {
         self.start
     }
 
+    /// Where a range of addresses is in it, if all of it is, given its own address.
+    #[inline(always)]
+    fn offset_of(&self, address: u64, len: usize, start: u64) -> Option<usize> {
+        let offset = address.checked_sub(start)?;
+        (offset <= self.len.checked_sub(len)? as u64).then_some(offset as usize)
+    }
+
+    #[inline(always)]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset);
         self.start.as_ptr().wrapping_add(offset)
     }
 
     /// An aligned 8 bytes, which is a link or a record, is read whole with acquire ordering.
+    #[inline(always)]
     pub fn read(&self, offset: usize, out: &mut [u8]) {
         let source = self.at(offset, out.len());
         if out.len() == 8 && source.cast::<u64>().is_aligned() {
@@ -69,6 +78,7 @@ impl HostMemory {
 
     /// The last dword, or byte if that is unaligned, goes last and with release ordering: that is
     /// where pollers look.
+    #[inline(always)]
     pub fn write(&self, offset: usize, data: &[u8]) {
         let target = self.at(offset, data.len());
         let ends_on_dword = target.wrapping_add(data.len()).cast::<u32>().is_aligned();
@@ -89,42 +99,74 @@ impl HostMemory {
 }
 
 struct Mapping {
+    start: u64,
     memory: HostMemory,
     writable: bool,
+}
+
+impl Mapping {
+    fn extent(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.memory.len as u64)
+    }
 }
 
 /// The mappings of one card, and whether it may use them.
 #[derive(Default)]
 pub(crate) struct Iommu {
-    mappings: BTreeMap<u64, Mapping>,
+    /// By address.
+    mappings: Vec<Mapping>,
+    /// For each 2 MiB of addresses, the position of the mapping last found there. It may be stale.
+    hints: [Cell<usize>; 32],
     pub bus_master: bool,
     /// The card's own memory and its bus address. Accesses to it never leave the card.
     pub card_memory: Option<(u64, HostMemory)>,
+    /// Of host memory, since the fabric was built.
+    pub reads: Cell<u64>,
 }
 
 impl Iommu {
     /// The caller has made sure that the range is free.
     pub fn map(&mut self, address: u64, memory: HostMemory, writable: bool) {
-        self.mappings.insert(address, Mapping { memory, writable });
+        let position = self.mappings.partition_point(|mapping| mapping.start < address);
+        self.mappings.insert(position, Mapping { start: address, memory, writable });
     }
 
     /// Removes the mappings that touch `range`.
     pub fn unmap(&mut self, range: Range<u64>) {
-        for mapping in self.overlapping(range).collect::<Vec<_>>() {
-            self.mappings.remove(&mapping.start);
-        }
+        self.mappings.drain(self.positions(range));
     }
 
-    /// The extents of the mappings that touch `range`, from the highest down.
+    /// The extents of the mappings that touch `range`.
     pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.mappings
-            .range(..range.end)
-            .rev()
-            .map(|(&start, mapping)| start..start.saturating_add(mapping.memory.len as u64))
-            .take_while(move |extent| extent.end > range.start)
+        self.mappings[self.positions(range)].iter().map(Mapping::extent)
+    }
+
+    fn positions(&self, range: Range<u64>) -> Range<usize> {
+        let end = self.mappings.partition_point(|mapping| mapping.start < range.end);
+        self.mappings[..end].partition_point(|mapping| mapping.extent().end <= range.start)..end
+    }
+
+    fn hint(&self, address: u64) -> &Cell<usize> {
+        &self.hints[(address >> 21) as usize % self.hints.len()]
+    }
+
+    /// The memory and the offset in it, if the card's own or the hinted mapping allows all of it.
+    #[inline(always)]
+    fn at_hand(&self, address: u64, len: usize, writing: bool) -> Option<(&HostMemory, usize)> {
+        if let Some((start, memory)) = &self.card_memory
+            && let Some(offset) = memory.offset_of(address, len, *start)
+        {
+            return Some((memory, offset));
+        }
+        let mapping = self.mappings.get(self.hint(address).get());
+        let mapping = mapping.filter(|m| self.bus_master && (m.writable || !writing))?;
+        let offset = mapping.memory.offset_of(address, len, mapping.start)?;
+        self.reads.set(self.reads.get() + u64::from(!writing));
+        Some((&mapping.memory, offset))
     }
 
     /// Calls `visit` with each mapping's memory, the offset in it, and its share of `0..len`.
+    #[inline(never)]
     fn walk(
         &self,
         address: u64,
@@ -132,24 +174,18 @@ impl Iommu {
         writing: bool,
         mut visit: impl FnMut(&HostMemory, usize, Range<usize>),
     ) -> Checked {
-        if let Some((start, memory)) = &self.card_memory
-            && let Some(offset) = address.checked_sub(*start)
-            && offset.saturating_add(len as u64) <= memory.len as u64
-        {
-            visit(memory, offset as usize, 0..len);
-            return Ok(());
-        }
         require!(self.bus_master, BusMasterOff, "DMA at {address:#x}");
+        self.reads.set(self.reads.get() + u64::from(!writing));
         let mut done = 0;
         while done < len {
             let at = address.wrapping_add(done as u64);
-            let found = self.mappings.range(..=at).next_back();
-            let Some((start, mapping)) = found.filter(|(s, m)| at - **s < m.memory.len as u64)
-            else {
+            let Some(position) = self.positions(at..at.saturating_add(1)).next() else {
                 return Err(breach!(DmaFault, "bus address {at:#x} is not mapped"));
             };
+            self.hint(at).set(position);
+            let mapping = &self.mappings[position];
             require!(mapping.writable || !writing, DmaFault, "bus address {at:#x} is read-only");
-            let offset = (at - start) as usize;
+            let offset = (at - mapping.start) as usize;
             let share = (len - done).min(mapping.memory.len - offset);
             visit(&mapping.memory, offset, done..done + share);
             done += share;
@@ -157,14 +193,33 @@ impl Iommu {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn read(&self, address: u64, out: &mut [u8]) -> Checked {
+        if let Some((memory, offset)) = self.at_hand(address, out.len(), false) {
+            memory.read(offset, out);
+            return Ok(());
+        }
         self.walk(address, out.len(), false, |memory, at, part| memory.read(at, &mut out[part]))
     }
 
+    #[inline(always)]
     pub fn write(&self, address: u64, data: &[u8]) -> Checked {
+        if let Some((memory, offset)) = self.at_hand(address, data.len(), true) {
+            memory.write(offset, data);
+            return Ok(());
+        }
         self.walk(address, data.len(), true, |memory, at, part| memory.write(at, &data[part]))
     }
 
+    /// For reads that serve the simulator's checks or a test, and that a card need not make.
+    pub fn uncounted<T>(&self, read: impl FnOnce() -> T) -> T {
+        let before = self.reads.get();
+        let result = read();
+        self.reads.set(before);
+        result
+    }
+
+    #[inline(always)]
     pub fn load<T: FromBytes + IntoBytes>(&self, address: u64) -> Checked<T> {
         let mut value = T::new_zeroed();
         self.read(address, value.as_mut_bytes())?;

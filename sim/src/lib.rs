@@ -41,7 +41,8 @@ mod switch;
 
 pub use chip::faults::CardFault;
 pub use fabric::{
-    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, PacketFaults, RegionError, Usage,
+    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, PacketFaults, RegionError,
+    Transactions, Usage,
 };
 pub use model::{Model, UnknownModel};
 pub use mthca_abi::card::command::{Opcode, Status};

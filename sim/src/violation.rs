@@ -138,7 +138,7 @@ impl Violation {
 
     /// The rule that was broken.
     pub fn rule(&self) -> Rule {
-        self.breach.rule
+        self.breach.rule()
     }
 
     /// The index of the card whose driver broke it.
@@ -148,7 +148,7 @@ impl Violation {
 
     /// What happened, with the values involved.
     pub fn detail(&self) -> &str {
-        &self.breach.detail
+        self.breach.detail()
     }
 }
 
@@ -160,15 +160,27 @@ impl fmt::Display for Violation {
 
 /// A violation as a card sees it, not knowing its own index.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Breach {
-    pub rule: Rule,
-    pub detail: String,
-}
+pub(crate) struct Breach(Box<(Rule, String)>);
 
 impl Breach {
+    /// Out of line and boxed, so that a check which passes costs next to nothing.
+    #[cold]
+    #[inline(never)]
+    pub fn new(rule: Rule, detail: fmt::Arguments) -> Self {
+        Self(Box::new((rule, detail.to_string())))
+    }
+
+    pub fn rule(&self) -> Rule {
+        self.0.0
+    }
+
+    pub fn detail(&self) -> &str {
+        &self.0.1
+    }
+
     /// Says what the card was doing.
     pub fn during(self, activity: impl fmt::Display) -> Self {
-        Self { detail: format!("{activity}: {}", self.detail), ..self }
+        Self::new(self.rule(), format_args!("{activity}: {}", self.detail()))
     }
 }
 
@@ -176,10 +188,7 @@ pub(crate) type Checked<T = ()> = Result<T, Breach>;
 
 macro_rules! breach {
     ($rule:ident, $($detail:tt)+) => {
-        $crate::violation::Breach {
-            rule: $crate::violation::Rule::$rule,
-            detail: format!($($detail)+),
-        }
+        $crate::violation::Breach::new($crate::violation::Rule::$rule, format_args!($($detail)+))
     };
 }
 

@@ -1,14 +1,14 @@
 //! `mthca sim`: serves simulated cards over vfio-user.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
-use std::thread;
 use std::time::Duration;
+use std::{fs, io, thread};
 
-use mthca_sim::{Fabric, Model, Server};
-use serde_json::json;
+use mthca_sim::{Fabric, Model, Server, Transactions};
+use serde_json::{Value, json};
 
 use crate::output::{remark, say};
 
@@ -26,6 +26,11 @@ pub struct Args {
     /// Record the packets on the cables, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
+
+    /// Keep each card's counts of doorbells, register reads and DMA reads in a file, as JSON. It is
+    /// replaced 20 times a second, each time with the next serial number
+    #[arg(long, value_name = "FILE")]
+    transactions: Option<PathBuf>,
 
     /// Cable the cards to the switch even if there are only one or two
     #[arg(long)]
@@ -81,6 +86,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     }
 
     let mut reported = 0;
+    let mut serial = 0;
     let mut stopping = false;
     while !stopping {
         thread::sleep(REPORT_INTERVAL);
@@ -90,6 +96,11 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
             reported += 1;
         }
         fabric.flush_capture()?;
+        if let Some(path) = &args.transactions {
+            serial += 1;
+            write_transactions(&fabric, serial, path)
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        }
     }
     if args.json {
         say(json!({ "violations": reported }))?;
@@ -97,4 +108,19 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
         say(format!("{reported} violations"))?;
     }
     Ok(if reported == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn write_transactions(fabric: &Fabric, serial: u64, path: &Path) -> io::Result<()> {
+    let cards = (0..).map_while(|index| fabric.card(index)).map(|card| {
+        let Transactions { doorbells, register_reads, dma_reads, .. } = card.transactions();
+        json!({ "doorbells": doorbells, "register_reads": register_reads, "dma_reads": dma_reads })
+    });
+    let report = json!({ "simulated": true, "serial": serial, "cards": cards.collect::<Value>() });
+    if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    // A reader must never see half of it.
+    let draft = path.with_added_extension("new");
+    fs::write(&draft, format!("{report}\n"))?;
+    fs::rename(draft, path)
 }

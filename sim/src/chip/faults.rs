@@ -50,6 +50,9 @@ impl Faults {
 
     /// Counts an occasion for `fault`, and says whether it happens.
     pub fn strikes(&mut self, fault: CardFault) -> bool {
+        if self.by_count.is_empty() {
+            return false;
+        }
         let due = self.by_count.iter().position(|&planned| planned == (fault, 0));
         for (_, left) in self.by_count.iter_mut().filter(|(planned, _)| *planned == fault) {
             *left = left.saturating_sub(1);

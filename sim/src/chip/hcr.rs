@@ -99,7 +99,7 @@ impl Chip {
             Refusal::Status(status) => return status,
             Refusal::Breach(breach) => breach,
         };
-        let status = match breach.rule {
+        let status = match breach.rule() {
             Rule::BusMasterOff | Rule::DmaFault | Rule::ContextOverwritten => Status::InternalError,
             Rule::CommandOrder => Status::BadSystemState,
             Rule::NotModelled => Status::BadOpcode,

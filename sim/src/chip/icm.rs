@@ -2,6 +2,7 @@
 //!
 //! Tavor has no such pages. Its context addresses are bus addresses in its own memory.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -24,6 +25,8 @@ struct Page {
 #[derive(Default)]
 pub(super) struct Icm {
     pages: BTreeMap<u64, Page>,
+    /// Some of `pages`, as number and bus address. Any change to those clears it.
+    recent: [Cell<Option<(u64, u64)>>; 8],
     /// As SET_ICM_SIZE gave it.
     pub size: u64,
     /// The contexts are in the card's own memory, where everything is always mapped.
@@ -68,6 +71,7 @@ impl Icm {
             self.pages.range(page_numbers(&range)).any(|(_, page)| page.users > 0 || !replaceable);
         require!(!taken, IcmRange, "{len:#x} bytes at {start:#x} are mapped already");
 
+        self.recent = Default::default();
         let mut dirty = Vec::new();
         for (number, bus_address) in page_numbers(&range).zip(extent.step_by(PAGE_SIZE)) {
             if !is_zeroed(bus, bus_address)? {
@@ -85,6 +89,7 @@ impl Icm {
         for (number, page) in self.pages.range(numbers.clone()) {
             require!(page.users == 0, IcmInUse, "the page at {:#x}", number * PAGE);
         }
+        self.recent = Default::default();
         self.pages.extract_if(numbers, |_, _| true).for_each(drop);
         Ok(())
     }
@@ -124,15 +129,24 @@ impl Icm {
         self.pages.values_mut().for_each(|page| page.users = 0);
     }
 
+    #[inline(always)]
     fn bus_address(&self, address: u64) -> Checked<u64> {
-        match self.pages.get(&(address / PAGE)) {
-            Some(page) => Ok(page.bus_address + address % PAGE),
-            None if self.on_card => Ok(address),
-            None => Err(breach!(IcmNotMapped, "ICM address {address:#x}")),
-        }
+        let number = address / PAGE;
+        let recent = &self.recent[number as usize % self.recent.len()];
+        let page = match recent.get() {
+            Some((cached, page)) if cached == number => page,
+            _ => match self.pages.get(&number) {
+                Some(page) => page.bus_address,
+                None if self.on_card => return Ok(address),
+                None => return Err(breach!(IcmNotMapped, "ICM address {address:#x}")),
+            },
+        };
+        recent.set(Some((number, page)));
+        Ok(page + address % PAGE)
     }
 
     /// Entries are aligned to their size, so none crosses a page.
+    #[inline(always)]
     pub fn load<T: FromBytes + IntoBytes>(&self, bus: &Iommu, address: u64) -> Checked<T> {
         bus.load(self.bus_address(address)?)
     }

@@ -47,10 +47,10 @@ use self::records::Records;
 use self::scheduler::Schedule;
 use self::slots::Slots;
 use self::srq::SharedQueue;
-use crate::Usage;
 use crate::dma::HostMemory;
 use crate::model::Spec;
 use crate::violation::{Breach, Checked};
+use crate::{Transactions, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Health {
@@ -112,6 +112,9 @@ pub(crate) struct Chip {
     qps: Slots<QueuePair>,
     /// The numbers of port 1's QP0 and QP1. Port 2's follow them.
     special_qps: [Option<u32>; 2],
+    /// Since the fabric was built.
+    doorbells: u64,
+    register_reads: u64,
 }
 
 impl Chip {
@@ -145,6 +148,8 @@ impl Chip {
             boot: Boot::default(),
             qps: Slots::default(),
             special_qps: [None; 2],
+            doorbells: 0,
+            register_reads: 0,
         }
     }
 
@@ -156,6 +161,7 @@ impl Chip {
     pub fn restart(&mut self) {
         let fresh = Self::new(self.spec(), self.node_guid, self.core.rng.u64(..));
         let old = std::mem::replace(self, fresh);
+        (self.doorbells, self.register_reads) = (old.doorbells, old.register_reads);
         self.core.faults = old.core.faults;
         self.core.breaches = old.core.breaches;
         self.core.now = old.core.now;
@@ -257,6 +263,11 @@ impl Chip {
         }
     }
 
+    pub fn transactions(&self) -> Transactions {
+        let Self { doorbells, register_reads, .. } = *self;
+        Transactions { doorbells, register_reads, dma_reads: self.core.memory.bus.reads.get() }
+    }
+
     pub fn qp_context(&self, number: u32) -> Option<QpContext> {
         self.qps.get(self.core.memory.tables.qps.index(number)).map(QueuePair::snapshot)
     }
@@ -271,6 +282,7 @@ impl Chip {
 
     pub fn doorbell_record(&self, uar: u32, index: u32) -> Option<[u8; 8]> {
         let memory = &self.core.memory;
-        memory.tables.record(uar, index).and_then(|extent| memory.load(extent.start)).ok()
+        let extent = memory.tables.record(uar, index).ok()?;
+        memory.bus.uncounted(|| memory.load(extent.start)).ok()
     }
 }

@@ -150,7 +150,7 @@ impl Port {
         let passes = self.sends_on(headers.lrh.route.lane());
         let route = |loopback| Route { port: self.number, loopback };
         let inward = (own || is_multicast(lid)).then(|| route(true));
-        inward.into_iter().chain((passes && !own).then(|| route(false)))
+        [inward, (passes && !own).then(|| route(false))].into_iter().flatten()
     }
 
     /// Checks a packet that came over the cable.

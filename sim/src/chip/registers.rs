@@ -99,6 +99,7 @@ impl Chip {
         if self.health == Health::Gone {
             return;
         }
+        self.register_reads += 1;
         let result = self.locate(bar, offset, out.len(), clock).and_then(|offset| {
             require!(bar != BAR_DOORBELLS, UnknownRegister, "a read of doorbell {offset:#x}");
             if bar == BAR_CARD_MEMORY {
@@ -176,6 +177,7 @@ impl Chip {
     }
 
     fn ring_doorbell(&mut self, offset: usize, data: &[u8]) -> Checked {
+        self.doorbells += 1;
         let Ok(bytes) = <[u8; 8]>::try_from(data) else {
             return Err(breach!(AccessWidth, "a doorbell of {} bytes", data.len()));
         };

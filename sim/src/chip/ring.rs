@@ -56,13 +56,14 @@ impl Ring {
     }
 
     pub fn push(&mut self, memory: &Memory, entry: &[u8; ENTRY_SIZE]) -> Checked {
-        let slot = self.producer % self.entries;
+        let slot = self.producer & (self.entries - 1);
         let at = self.start + u64::from(slot) * ENTRY_SIZE as u64;
-        let mut tail = [0; 8];
-        let tail_at = at + (ENTRY_SIZE - tail.len()) as u64;
-        memory.read(self.access, self.key, tail_at, &mut tail).map_err(Fault::on_ring)?;
+        let bus = memory.resolve::<[u8; ENTRY_SIZE]>(self.access, self.key, at);
+        let bus = bus.map_err(Fault::on_ring)?;
+        let tail: [u8; 8] =
+            memory.bus.uncounted(|| memory.bus.load(bus + ENTRY_SIZE as u64 - 8))?;
         require!(tail[7] & OWNED_BY_CARD != 0, EntryNotReturned, "entry {slot}");
-        memory.write(self.access, self.key, at, entry).map_err(Fault::on_ring)?;
+        memory.bus.write(bus, entry)?;
         self.producer = self.producer.wrapping_add(1);
         Ok(())
     }

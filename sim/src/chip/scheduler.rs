@@ -63,7 +63,8 @@ impl Chip {
     /// In the network's time.
     pub fn next_timer(&self) -> Option<Duration> {
         let traps = self.core.ports.iter().filter_map(|port| port.next_trap());
-        traps.chain(self.next_qp_timer()).min().filter(|_| self.health == Health::Working)
+        let earlier = |next: Option<Duration>, due| Some(next.map_or(due, |next| next.min(due)));
+        traps.fold(self.next_qp_timer(), earlier).filter(|_| self.health == Health::Working)
     }
 
     fn next_qp_timer(&self) -> Option<Duration> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mthca_abi::card::wqe::{DataSegment, END_OF_LIST_KEY, Link, MAX_SIZE, UNIT};
-use zerocopy::{IntoBytes, transmute};
+use zerocopy::transmute;
 
 use super::memory::{Access, Fault, Memory};
 use crate::violation::Checked;
@@ -25,17 +25,40 @@ pub(super) struct ReceiveWork {
 }
 
 impl WqeSource {
-    pub fn read(&self, memory: &Memory, address: u32, out: &mut [u8]) -> Checked {
-        let address = u64::from(self.high) << 32 | u64::from(address);
-        memory.read(Access::LocalRead(self.pd), self.key, address, out).map_err(Fault::on_ring)
+    fn address(&self, low: u32) -> u64 {
+        u64::from(self.high) << 32 | u64::from(low)
     }
 
+    /// Gives `parse` a copy of a WQE.
+    #[inline(always)]
+    pub fn read<T>(
+        &self,
+        memory: &Memory,
+        address: u32,
+        size: usize,
+        parse: impl FnOnce(&[u8]) -> Checked<T>,
+    ) -> Checked<T> {
+        // Clearing room for the largest would take longer than all the rest.
+        let (mut usual, mut largest) = ([0; 128], None);
+        let bytes = match usual.get_mut(..size) {
+            Some(bytes) => bytes,
+            None => &mut largest.insert([0; MAX_SIZE])[..size],
+        };
+        let access = Access::LocalRead(self.pd);
+        memory.read(access, self.key, self.address(address), bytes).map_err(Fault::on_ring)?;
+        parse(bytes)
+    }
+
+    /// It is not counted as a read, as a card gets it with the rest of its WQE.
     pub fn link(&self, memory: &Memory, address: u32) -> Checked<Link> {
-        let mut link = Link::default();
-        self.read(memory, address, link.as_mut_bytes()).map(|()| link)
+        let bus =
+            memory.resolve::<Link>(Access::LocalRead(self.pd), self.key, self.address(address));
+        let bus = bus.map_err(Fault::on_ring)?;
+        memory.bus.uncounted(|| memory.bus.load(bus))
     }
 
     /// Reads a receive of at most `size` bytes, and its link.
+    #[inline(always)]
     pub fn receive(
         &self,
         memory: &Memory,
@@ -43,21 +66,20 @@ impl WqeSource {
         size: usize,
     ) -> Checked<(ReceiveWork, Link)> {
         let link = self.link(memory, address)?;
-        let mut bytes = [0; MAX_SIZE];
-        let bytes = &mut bytes[..size.min(memory.spec.limits().max_wqe_size)];
-        self.read(memory, address, bytes)?;
-
         let mut data = ScatterList::default();
-        for &unit in bytes.as_chunks::<UNIT>().0.iter().skip(1) {
-            let segment: DataSegment = transmute!(unit);
-            // On Tavor the key alone may be a real one.
-            if segment.key == END_OF_LIST_KEY && segment.length == 0 {
-                break;
+        self.read(memory, address, size.min(memory.spec.limits().max_wqe_size), |bytes| {
+            for &unit in bytes.as_chunks::<UNIT>().0.iter().skip(1) {
+                let segment: DataSegment = transmute!(unit);
+                // On Tavor the key alone may be a real one.
+                if segment.key == END_OF_LIST_KEY && segment.length == 0 {
+                    break;
+                }
+                let written = segment != DataSegment::default();
+                require!(written, UnterminatedScatterList, "the receive at {address:#x}");
+                data.push(Piece::of(segment));
             }
-            let written = segment != DataSegment::default();
-            require!(written, UnterminatedScatterList, "the receive at {address:#x}");
-            data.0.push(Piece::of(segment));
-        }
+            Ok(())
+        })?;
         let wqe = completion_address(memory, address, size);
         Ok((ReceiveWork { wqe, pd: self.pd, data }, link))
     }
@@ -89,15 +111,34 @@ impl Piece {
 }
 
 #[derive(Default)]
-pub(super) struct ScatterList(pub Vec<Piece>);
+pub(super) struct ScatterList {
+    /// A lone piece, which is the usual, is kept here and needs no allocation.
+    only: Option<Piece>,
+    several: Vec<Piece>,
+    len: u64,
+}
 
 impl ScatterList {
+    #[inline(always)]
+    pub fn push(&mut self, piece: Piece) {
+        self.len += piece.len();
+        if self.pieces().is_empty() {
+            self.only = Some(piece);
+        } else {
+            self.several.extend(self.only.take().into_iter().chain([piece]));
+        }
+    }
+
+    pub fn pieces(&self) -> &[Piece] {
+        self.only.as_ref().map_or(&self.several, std::slice::from_ref)
+    }
+
     pub fn len(&self) -> u64 {
-        self.0.iter().map(Piece::len).sum()
+        self.len
     }
 
     pub fn check(&self, memory: &Memory, access: Access) -> Result<(), Fault> {
-        self.0.iter().try_for_each(|piece| match *piece {
+        self.pieces().iter().try_for_each(|piece| match *piece {
             Piece::Memory { key, address, len } => memory.check(access, key, address, len),
             Piece::Inline(_) => Ok(()),
         })
@@ -106,7 +147,7 @@ impl ScatterList {
     /// The pieces under `len` bytes at `offset`: each with an offset in it and a share of `0..len`.
     fn parts(&self, offset: u64, len: usize) -> impl Iterator<Item = (&Piece, u64, Range<usize>)> {
         let mut end = 0;
-        self.0.iter().filter_map(move |piece| {
+        self.pieces().iter().filter_map(move |piece| {
             let start = end;
             end += piece.len();
             let (from, to) = (start.max(offset), end.min(offset + len as u64));

@@ -52,6 +52,20 @@ pub struct Usage {
     pub firmware_loaded: bool,
 }
 
+/// What has crossed a card's PCI bus since the fabric was built. A reset clears nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transactions {
+    /// Stores to the doorbell pages, unless those are
+    /// [plain memory](crate::FabricBuilder::plain_doorbells).
+    pub doorbells: u64,
+    /// Loads from any BAR. Each stalls a processor for a round trip.
+    pub register_reads: u64,
+    /// The card's reads of host memory: one for each WQE, address vector, translation that is not
+    /// cached, receive or completion queue's record, and buffer of each packet.
+    pub dma_reads: u64,
+}
+
 /// One card of a [`Fabric`]. A driver needs only [`attach`](Self::attach); the rest is for tests.
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -110,6 +124,11 @@ impl Card {
         self.look(|slot| slot.chip.usage())
     }
 
+    /// What has crossed its bus so far.
+    pub fn transactions(&self) -> Transactions {
+        self.look(|slot| slot.chip.transactions())
+    }
+
     /// The context of a queue pair that is not in the reset state.
     pub fn qp_context(&self, qpn: u32) -> Option<QpContext> {
         self.look(|slot| slot.chip.qp_context(qpn))
@@ -133,7 +152,10 @@ impl Card {
 
     /// Reads through a region's MPT and MTT entries, whatever its rights. `key` is as in a WQE.
     pub fn read_region(&self, key: u32, address: u64, out: &mut [u8]) -> Result<(), RegionError> {
-        Ok(self.look(|slot| slot.chip.core.memory.read(Access::Inspection, key, address, out))?)
+        Ok(self.look(|slot| {
+            let memory = &slot.chip.core.memory;
+            memory.bus.uncounted(|| memory.read(Access::Inspection, key, address, out))
+        })?)
     }
 
     /// Writes likewise, the last dword last, so that a test or a benchmark can play the card.

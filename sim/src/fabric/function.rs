@@ -150,7 +150,11 @@ impl Function {
 
     /// One store to a BAR.
     pub fn bar_write(&self, bar: u8, offset: u64, data: &[u8]) {
-        self.card.operate(|slot| slot.chip.bar_write(bar, offset, data, slot.clock));
+        self.card.fabric.runner.run_after(|world| {
+            world.links_may_change |= bar != BAR_DOORBELLS;
+            let slot = &mut world.slots[self.card.index];
+            slot.chip.bar_write(bar, offset, data, slot.clock);
+        });
     }
 
     /// For BAR 2 of a fabric with [plain doorbells](crate::FabricBuilder::plain_doorbells):

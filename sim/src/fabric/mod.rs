@@ -17,7 +17,7 @@ use std::{fmt, io};
 pub use self::cables::CableError;
 use self::cables::Cables;
 use self::capture::Capture;
-pub use self::card::{Busy, Card, RegionError, Usage};
+pub use self::card::{Busy, Card, RegionError, Transactions, Usage};
 pub use self::faults::{Fate, PacketFaults};
 pub use self::function::Function;
 use self::host::{ADDRESS_BITS, Host};

@@ -188,6 +188,9 @@ impl Runner {
 
     /// For looking. To change a card, [`operate`](Self::operate).
     pub fn lock(&self) -> MutexGuard<'_, State> {
+        if let Ok(state) = self.shared.state.try_lock() {
+            return state;
+        }
         self.shared.waiters.fetch_add(1, Ordering::Relaxed);
         let state = self.shared.lock();
         self.shared.waiters.fetch_sub(1, Ordering::Relaxed);
@@ -196,6 +199,14 @@ impl Runner {
 
     /// Does something to the cards. With a thread, the work that this causes starts at once.
     pub fn operate<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        self.run_after(|state| {
+            state.links_may_change = true;
+            action(state)
+        })
+    }
+
+    /// Like [`operate`](Self::operate), for an action that cannot change a link.
+    pub fn run_after<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let wall = self.thread.as_ref().map(|_| self.shared.started.elapsed());
         if let Some(wall) = wall {
@@ -205,7 +216,10 @@ impl Runner {
         state.settle();
         if let Some(wall) = wall {
             let needed = state.run_stretch(wall);
-            if needed < state.thread_wakes {
+            // Each round brings every timer nearer, and waking the thread costs more than a message.
+            // So a timer may run out a quarter late.
+            let slack = needed.saturating_sub(wall) / 4;
+            if needed.saturating_add(slack) < state.thread_wakes {
                 state.thread_wakes = needed;
                 self.shared.wake.notify_one();
             }

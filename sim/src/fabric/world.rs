@@ -54,6 +54,8 @@ pub(super) struct World {
     pub now: Duration,
     /// It does nothing unless cables lead to it.
     switch: Switch,
+    /// Only the host, a command or a packet to the switch can change one.
+    pub links_may_change: bool,
     held: Held,
     outbox: Outbox,
     /// The copies that the switch has made of one packet.
@@ -84,6 +86,7 @@ impl World {
             violations: Vec::new(),
             now: Duration::ZERO,
             switch: Switch::new(SWITCH_GUID),
+            links_may_change: true,
             held: Held::default(),
             outbox: Outbox::default(),
             relayed: Outbox::default(),
@@ -106,12 +109,18 @@ impl World {
 
     /// How long until a timer runs out or a command ends. Polled commands count only if `polled`.
     pub fn next_wake(&self, polled: bool) -> Option<Duration> {
-        let waits = self.slots.iter().flat_map(|Slot { chip, clock, .. }| {
-            let command = chip.next_command_due(polled).map(|due| due.saturating_sub(*clock));
-            command.into_iter().chain(chip.next_timer().map(|due| due.saturating_sub(self.now)))
-        });
-        let network = self.held.next_due().into_iter().chain(self.switch.next_timer());
-        waits.chain(network.map(|due| due.saturating_sub(self.now))).min()
+        let (mut command, mut timer) = (Duration::MAX, Duration::MAX);
+        let mut consider = |due: Option<Duration>| timer = due.map_or(timer, |due| due.min(timer));
+        consider(self.held.next_due());
+        consider(self.switch.next_timer());
+        for Slot { chip, clock, .. } in &self.slots {
+            consider(chip.next_timer());
+            if let Some(due) = chip.next_command_due(polled) {
+                command = command.min(due.saturating_sub(*clock));
+            }
+        }
+        let wait = if timer == Duration::MAX { timer } else { timer.saturating_sub(self.now) };
+        Some(wait.min(command)).filter(|&wait| wait < Duration::MAX)
     }
 
     /// Gives each node a turn, and delivers what it sends.
@@ -122,6 +131,7 @@ impl World {
         let mut outbox = std::mem::take(&mut self.outbox);
         for card in 0..self.slots.len() {
             let slot = &mut self.slots[card];
+            self.links_may_change |= slot.chip.next_command_due(true).is_some();
             slot.chip.run_commands(slot.clock);
             slot.chip.take_turn(&mut outbox);
             for (route, packet) in outbox.iter() {
@@ -189,6 +199,7 @@ impl World {
                 self.slots[card].chip.receive(Route { port, loopback: false }, packet);
             }
             Node::Switch => {
+                self.links_may_change = true;
                 let mut relayed = std::mem::take(&mut self.relayed);
                 self.switch.receive(port, packet, &mut relayed);
                 for (Route { port, .. }, copy) in relayed.iter() {
@@ -229,11 +240,14 @@ impl World {
 
     /// Carries out what the last access or round led to: link changes, interrupts and reports.
     pub fn settle(&mut self) {
-        for index in 0..self.cables.0.len() {
-            self.train(self.cables.0[index]);
+        if std::mem::take(&mut self.links_may_change) {
+            (0..self.cables.0.len()).for_each(|index| self.train(self.cables.0[index]));
         }
         for (index, slot) in self.slots.iter_mut().enumerate() {
             slot.deliver_interrupts();
+            if slot.chip.core.breaches.is_empty() {
+                continue;
+            }
             for breach in slot.chip.core.breaches.drain(..) {
                 if self.violations.len() < MAX_VIOLATIONS {
                     let violation = Violation::new(index, breach);

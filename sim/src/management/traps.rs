@@ -107,6 +107,7 @@ impl ManagedPort {
         (!self.traps.unrepressed.is_empty()).then_some(self.traps.quiet_until)
     }
 
+    #[inline(always)]
     pub fn take_due_trap(&mut self, now: Duration) -> Option<Smp> {
         self.next_trap().filter(|due| *due <= now)?;
         let (id, notice) = *self.traps.unrepressed.front()?;

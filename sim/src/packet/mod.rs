@@ -2,8 +2,8 @@
 
 #[cfg(test)]
 mod tests;
+mod variant_crc;
 
-use crc::{Algorithm, Crc, Table};
 use mthca_abi::wire::header::{
     Aeth, AtomicAckEth, AtomicEth, Bth, Deth, Grh, INVARIANT_CRC_SIZE, Lrh, NextHeader, Operation,
     Reth, Transport, VARIANT_CRC_SIZE,
@@ -11,18 +11,10 @@ use mthca_abi::wire::header::{
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const CRCS_SIZE: usize = INVARIANT_CRC_SIZE + VARIANT_CRC_SIZE;
+use self::variant_crc::variant_crc;
 
-static VARIANT_CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&Algorithm {
-    width: 16,
-    poly: 0x100b,
-    init: 0xffff,
-    refin: true,
-    refout: true,
-    xorout: 0xffff,
-    check: 0x0a3d,
-    residue: 0,
-});
+const CRCS_SIZE: usize = INVARIANT_CRC_SIZE + VARIANT_CRC_SIZE;
+const HEAD_SIZE: usize = size_of::<Lrh>() + size_of::<Grh>() + size_of::<Bth>();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Headers {
@@ -65,8 +57,16 @@ fn bytes_of<T: IntoBytes + Immutable>(header: &Option<T>) -> &[u8] {
     header.as_ref().map_or(&[], T::as_bytes)
 }
 
+#[inline(always)]
+fn append<T: IntoBytes + Immutable>(out: &mut Vec<u8>, header: &Option<T>) {
+    if let Some(header) = header {
+        out.extend_from_slice(header.as_bytes());
+    }
+}
+
 impl<'a> Packet<'a> {
     /// Parses a whole packet and checks its CRCs.
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let (body, crcs) = bytes.split_last_chunk::<CRCS_SIZE>().ok_or(Malformed::Length)?;
         let (invariant, variant) = crcs.split_at(INVARIANT_CRC_SIZE);
@@ -81,6 +81,7 @@ impl<'a> Packet<'a> {
     }
 
     /// Parses what comes before the CRCs.
+    #[inline(always)]
     pub fn parse_body(body: &'a [u8]) -> Result<Self, Malformed> {
         use Operation as Op;
         let rest = &mut &*body;
@@ -121,37 +122,34 @@ impl<'a> Packet<'a> {
 
     /// Appends the packet to `out`, working out its lengths, padding and CRCs.
     pub fn emit(&self, out: &mut Vec<u8>) {
-        let mut headers = self.headers;
+        let Headers { mut lrh, mut grh, mut bth, .. } = self.headers;
         let pad = self.payload.len().wrapping_neg() % 4;
-        let tail = [
-            bytes_of(&self.headers.deth),
-            bytes_of(&self.headers.reth),
-            bytes_of(&self.headers.atomic),
-            bytes_of(&self.headers.aeth),
-            bytes_of(&self.headers.atomic_ack),
-            bytes_of(&self.headers.immediate),
-            self.payload,
-            &[0; 3][..pad],
-        ];
-        let after_grh = size_of::<Bth>()
-            + tail.iter().map(|part| part.len()).sum::<usize>()
-            + INVARIANT_CRC_SIZE;
-        let len = size_of::<Lrh>() + bytes_of(&headers.grh).len() + after_grh;
-
-        headers.bth.operation.set_pad(pad as u8);
-        headers.lrh.source.set_dwords((len / 4) as u16);
-        headers.lrh.route.set_next_header(NextHeader::Bth);
-        if let Some(grh) = &mut headers.grh {
-            headers.lrh.route.set_next_header(NextHeader::Grh);
-            grh.payload_length.set(after_grh as u16);
-        }
-
         let start = out.len();
-        let head = [headers.lrh.as_bytes(), bytes_of(&headers.grh), headers.bth.as_bytes()];
-        for part in head.into_iter().chain(tail) {
-            out.extend_from_slice(part);
+        let head_len = size_of::<Lrh>() + bytes_of(&grh).len() + size_of::<Bth>();
+        // The first three headers hold lengths, so they are filled in last.
+        out.extend_from_slice(&[0; HEAD_SIZE]);
+        out.truncate(start + head_len);
+        append(out, &self.headers.deth);
+        append(out, &self.headers.reth);
+        append(out, &self.headers.atomic);
+        append(out, &self.headers.aeth);
+        append(out, &self.headers.atomic_ack);
+        append(out, &self.headers.immediate);
+        out.extend_from_slice(self.payload);
+        out.resize(out.len() + pad, 0);
+
+        let len = out.len() - start + INVARIANT_CRC_SIZE;
+        let head = &mut out[start..start + head_len];
+        bth.operation.set_pad(pad as u8);
+        lrh.source.set_dwords((len / 4) as u16);
+        lrh.route.set_next_header(if grh.is_some() { NextHeader::Grh } else { NextHeader::Bth });
+        head[..size_of::<Lrh>()].copy_from_slice(lrh.as_bytes());
+        if let Some(grh) = &mut grh {
+            grh.payload_length.set((len - size_of::<Lrh>() - size_of::<Grh>()) as u16);
+            head[size_of::<Lrh>()..][..size_of::<Grh>()].copy_from_slice(grh.as_bytes());
         }
-        out.extend(headers.invariant_crc(&out[start..]));
+        head[head_len - size_of::<Bth>()..].copy_from_slice(bth.as_bytes());
+        out.extend(self.headers.invariant_crc(&out[start..]));
         out.extend(variant_crc(&out[start..]));
     }
 }
@@ -165,10 +163,12 @@ impl Headers {
     /// a switch or a router may change.
     fn invariant_crc(&self, body: &[u8]) -> [u8; INVARIANT_CRC_SIZE] {
         const LRH: usize = size_of::<Lrh>();
-        let mut head = [0; LRH + size_of::<Grh>() + size_of::<Bth>()];
+        // A short packet is all in here, as each piece has a fixed cost.
+        let mut head = [0; 128];
         let bth = LRH + bytes_of(&self.grh).len();
-        let head = &mut head[..bth + size_of::<Bth>()];
-        head.copy_from_slice(&body[..head.len()]);
+        let (first, rest) = body.split_at(body.len().min(head.len()));
+        let head = &mut head[..first.len()];
+        head.copy_from_slice(first);
         if self.grh.is_some() {
             head[..LRH].fill(0xff);
             // Traffic class, flow label and hop limit.
@@ -183,13 +183,11 @@ impl Headers {
 
         let mut crc = crc32fast::Hasher::new();
         crc.update(head);
-        crc.update(&body[head.len()..]);
+        if !rest.is_empty() {
+            crc.update(rest);
+        }
         crc.finalize().to_le_bytes()
     }
-}
-
-fn variant_crc(bytes: &[u8]) -> [u8; VARIANT_CRC_SIZE] {
-    VARIANT_CRC.checksum(bytes).to_le_bytes()
 }
 
 /// Bytes in a packet's payload at most, given the code in a context or in PortInfo.

@@ -51,7 +51,7 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Denied(reason) => f.write_str(reason),
-            Self::Broken(breach) => f.write_str(&breach.detail),
+            Self::Broken(breach) => f.write_str(breach.detail()),
         }
     }
 }
@@ -122,6 +122,7 @@ impl Memory {
         range.step_by(MTT_ENTRY_SIZE).zip(entries).try_for_each(|(at, mtt)| self.store(at, mtt))
     }
 
+    #[inline(always)]
     pub(super) fn load<T: FromBytes + IntoBytes>(&self, icm_address: u64) -> Checked<T> {
         self.icm.load(&self.bus, icm_address)
     }
@@ -253,6 +254,7 @@ impl Memory {
         Ok(mtt - MTT_PRESENT)
     }
 
+    #[inline(always)]
     fn translate(&self, region: &Region, page: u64) -> Checked<u64> {
         let slot = &region.translations[page as usize % CACHED_TRANSLATIONS];
         if let Some((_, address)) = slot.get().filter(|&(cached, _)| cached == page) {
@@ -263,12 +265,14 @@ impl Memory {
         Ok(address)
     }
 
+    #[inline(always)]
     fn find(&self, table_key: u32) -> Option<&Region> {
         let region = self.regions.get(self.tables.mpts.index(table_key));
         region.filter(|region| region.entry.key == table_key)
     }
 
     /// Checks an access, and returns the region whose pages it goes to.
+    #[inline(always)]
     fn region(&self, access: Access, key: u32, address: u64, len: u64) -> Result<&Region, Fault> {
         let region =
             self.find(self.table_key(key)).ok_or(Fault::Denied("no region has that key"))?;
@@ -301,7 +305,21 @@ impl Memory {
         self.region(access, key, address, len).map(drop)
     }
 
+    /// The bus address of `address`, and how many bytes are contiguous from there.
+    #[inline(always)]
+    fn locate(&self, region: &Region, address: u64) -> Checked<(u64, usize)> {
+        if region.entry.flags.physical() {
+            return Ok((address, usize::MAX));
+        }
+        let page_size = region.page_size();
+        let position = address - (region.entry.start.get() & !(page_size - 1));
+        let offset = position & (page_size - 1);
+        let page = self.translate(region, position >> page_size.trailing_zeros())?;
+        Ok((page + offset, (page_size - offset) as usize))
+    }
+
     /// Calls `visit` with each bus address and its share of `0..len`.
+    #[inline(always)]
     fn walk(
         &self,
         region: &Region,
@@ -309,21 +327,25 @@ impl Memory {
         len: usize,
         mut visit: impl FnMut(u64, Range<usize>) -> Checked,
     ) -> Checked {
-        if region.entry.flags.physical() {
-            return visit(address, 0..len);
-        }
-        let page_size = region.page_size();
-        let first = address - (region.entry.start.get() & !(page_size - 1));
         let mut done = 0;
         while done < len {
-            let position = first + done as u64;
-            let offset = position & (page_size - 1);
-            let page = self.translate(region, position >> page_size.ilog2())?;
-            let share = (len - done).min((page_size - offset) as usize);
-            visit(page + offset, done..done + share)?;
+            let (bus, contiguous) = self.locate(region, address + done as u64)?;
+            let share = (len - done).min(contiguous);
+            visit(bus, done..done + share)?;
             done += share;
         }
         Ok(())
+    }
+
+    /// Checks an access to a link or a ring's entry, and returns its bus address. It must be aligned
+    /// to its size, so that it lies in one page.
+    #[inline(always)]
+    pub(super) fn resolve<T>(&self, access: Access, key: u32, at: u64) -> Result<u64, Fault> {
+        let region = self.region(access, key, at, size_of::<T>() as u64)?;
+        match self.locate(region, at)? {
+            (bus, contiguous) if contiguous >= size_of::<T>() => Ok(bus),
+            _ => Err(Fault::Denied("an entry of a ring crosses a page")),
+        }
     }
 
     pub fn read(&self, access: Access, key: u32, at: u64, out: &mut [u8]) -> Result<(), Fault> {

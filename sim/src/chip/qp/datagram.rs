@@ -165,7 +165,7 @@ impl QueuePair {
 
     fn check_management<'a>(&self, work: &SendWork, bytes: &'a [u8]) -> Checked<Packet<'a>> {
         let has_crc_room = matches!(
-            work.data.0.last(),
+            work.data.pieces().last(),
             Some(Piece::Inline(room)) if *room == [0; INVARIANT_CRC_SIZE]
         );
         require!(has_crc_room, MlxFormat, "the last segment is not four inline zeros");

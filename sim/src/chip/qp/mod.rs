@@ -329,9 +329,11 @@ impl QueuePair {
     }
 
     /// Sends a packet whose payload is the core's.
+    #[inline(always)]
     fn transmit(&self, core: &Core, out: &mut Outbox, headers: Headers) {
-        for route in core.ports[self.port()].routes(&headers) {
-            out.push(route, &Packet { headers, payload: &core.payload });
+        let packet = Packet { headers, payload: &core.payload };
+        for route in core.ports[self.port()].routes(&packet.headers) {
+            out.push(route, &packet);
         }
     }
 }

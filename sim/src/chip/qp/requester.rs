@@ -195,7 +195,7 @@ impl QueuePair {
         let mut headers = self.headers(core, operation, psn as u32);
         let interval = 1 << self.context.requester.log_ack_interval().min(LOG_MAX_ACK_INTERVAL);
         let position = psn - work.psns.start + 1;
-        let wants_ack = last || is_read || position.is_multiple_of(interval);
+        let wants_ack = last || is_read || position & (interval - 1) == 0;
         headers.bth.sequence.set_ack_request(wants_ack && self.service() == Service::Rc);
         let completes_receive = last && (operation.is_send() || operation.has_immediate());
         headers.bth.operation.set_solicited(completes_receive && work.control.flags.solicited());

@@ -75,6 +75,12 @@ impl Responder {
 
     fn answer(&mut self, psn: u32, kind: AckKind, value: u8) {
         self.awaiting_retry |= kind != AckKind::Ack;
+        // One acknowledgement stands for those before it that have not left yet.
+        self.responses.pop_back_if(|last| {
+            let plain =
+                matches!(last, Response::Acknowledge { aeth, .. } if aeth.kind() == AckKind::Ack);
+            kind == AckKind::Ack && plain && last.precedes(psn)
+        });
         self.responses.push_back(Response::Acknowledge { psn, aeth: self.aeth(kind, value) });
     }
 }

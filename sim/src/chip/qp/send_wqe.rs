@@ -6,7 +6,7 @@ use mthca_abi::card::cq::Syndrome;
 use mthca_abi::card::qp::Service;
 use mthca_abi::card::wqe::{
     AtomicSegment, BindSegment, Control, DataSegment, DatagramSegment, INLINE, INLINE_HEADER_SIZE,
-    Link, MAX_SIZE, RemoteSegment, UNIT, WqeOpcode,
+    Link, RemoteSegment, UNIT, WqeOpcode,
 };
 use zerocopy::FromBytes;
 
@@ -71,18 +71,20 @@ impl QueuePair {
         }
         work.psns = self.requester.allot(match work.opcode {
             WqeOpcode::Nop | WqeOpcode::Bind => 0,
-            _ => work.data.len().div_ceil(self.mtu()).max(1),
+            _ => (work.data.len().saturating_sub(1) >> self.mtu().ilog2()) + 1,
         });
         self.sends.push(work);
     }
 
     fn decode(&self, core: &Core, address: u32, size: usize, work: &mut SendWork) -> Checked {
-        use WqeOpcode as Op;
         let fits = (UNIT..=core.memory.spec.limits().max_wqe_size).contains(&size);
         require!(fits, WqeLink, "it is said to have {size} bytes");
-        let mut bytes = [0; MAX_SIZE];
-        self.wqes().read(&core.memory, address, &mut bytes[..size])?;
-        let rest = &mut &bytes[size_of::<Link>()..size];
+        self.wqes().read(&core.memory, address, size, |bytes| self.parse(bytes, work))
+    }
+
+    fn parse(&self, bytes: &[u8], work: &mut SendWork) -> Checked {
+        use WqeOpcode as Op;
+        let rest = &mut &bytes[size_of::<Link>()..];
         work.control = take(rest)?;
         let marked = work.control.flags.always_one() || self.is_special();
         require!(marked, WqeFormat, "bit 0 of its flags is clear");
@@ -104,7 +106,7 @@ impl QueuePair {
             (other, service) => return Err(breach!(WqeFormat, "{other:?} on {service:?}")),
         }
         while !rest.is_empty() {
-            work.data.0.push(take_piece(rest)?);
+            work.data.push(take_piece(rest)?);
         }
         Ok(())
     }
