@@ -86,12 +86,14 @@ impl Meeting {
         // The other address of its /30.
         let neighbour = SocketAddrV4::new(Ipv4Addr::from_bits(own_ip.to_bits() ^ 3), self.port);
         let peer = self.connect.unwrap_or(neighbour);
+        if let ([device], None) = (devices, self.connect) {
+            // A client may come as soon as the port has its address.
+            let listener = device.port(self.ib_port)?.listen(self.port)?;
+            return Ok(Roles::Server(self.host(device, own_ip)?, listener));
+        }
         let own = self.host(&devices[0], own_ip)?;
         let Some(second) = devices.get(1) else {
-            return Ok(match self.connect {
-                Some(server) => Roles::Client(own, server),
-                None => own.port.listen(self.port).map(|listener| Roles::Server(own, listener))?,
-            });
+            return Ok(Roles::Client(own, peer));
         };
         if *peer.ip() == own_ip {
             return Err("the two cards need different addresses".into());

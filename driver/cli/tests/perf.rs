@@ -95,7 +95,7 @@ fn a_mistake_is_named_before_anything_is_measured() {
         ("send --post-list 4", "--bandwidth"),
         // No machine has this PCI domain.
         ("send --device ffffffff:ff:1f.7", "one card needs --ip LOCAL"),
-        ("send --no-subnet-manager --timeout 1", "waited 1s for an active port"),
+        ("send --no-subnet-manager --timeout 1", "no subnet manager"),
     ] {
         let output = perf(arguments).output().unwrap();
         assert!(!output.status.success() && output.stdout.is_empty(), "{arguments}");
@@ -111,7 +111,7 @@ fn an_interrupt_closes_the_cards_with_no_violation() {
     lines.next().unwrap().unwrap();
     kill_process(Pid::from_child(&child), Signal::INT).unwrap();
     let output = child.wait_with_output().unwrap();
-    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(output.status.code(), Some(130));
     assert_eq!(String::from_utf8_lossy(&output.stderr), "mthca: interrupted\n");
 }
 

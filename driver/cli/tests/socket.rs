@@ -84,12 +84,8 @@ impl Simulator {
 
     fn ping(&self) {
         let server = self.run(1, "rping --ip 192.0.2.2 --listen --json");
-        let ping = || self.run(0, "rping --ip 192.0.2.1 --connect 192.0.2.2 --size 5000").finish();
-        let said = match ping() {
-            // The server has its address a moment before it listens.
-            Err(message) if message.contains("nobody is listening") => ping().unwrap(),
-            outcome => outcome.unwrap(),
-        };
+        let client = self.run(0, "rping --ip 192.0.2.1 --connect 192.0.2.2 --size 5000");
+        let said = client.finish().unwrap();
         assert!(said.starts_with("Simulated") && said.contains("50000 bytes verified"), "{said}");
         assert_eq!(server.report()["pings"], 10);
     }
@@ -126,6 +122,27 @@ fn two_processes_connect_by_address_on_both_generations() {
         simulator.ping();
         simulator.stop();
     }
+}
+
+#[test]
+fn perf_measures_between_two_processes() {
+    let simulator = Simulator::start(Model::Tavor);
+    for (operation, options, sizes) in [
+        ("send", "--iters 20", 1),
+        ("write", "--iters 20 --size 5000", 1),
+        ("send", "--iters 500 --bandwidth --size 64 --post-list 16", 1),
+        ("read", "--iters 2 --bandwidth --all", 23),
+    ] {
+        let server = simulator.run(1, &format!("perf {operation} --ip 192.0.2.2 --listen --json"));
+        let client =
+            format!("perf {operation} --ip 192.0.2.1 --connect 192.0.2.2 --json {options}");
+        let [measured, served] = [simulator.run(0, &client), server].map(|end| {
+            let results = end.report()["results"].as_array().unwrap().clone();
+            Vec::from_iter(results.iter().map(|it| [it["size"].clone(), it["iterations"].clone()]))
+        });
+        assert_eq!((measured.len(), &measured), (sizes, &served));
+    }
+    simulator.stop();
 }
 
 #[test]
