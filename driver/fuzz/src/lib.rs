@@ -52,7 +52,9 @@ pub fn descriptor(bytes: &[u8]) -> usize {
 macro_rules! target {
     ($entry:ident) => {
         #[cfg(fuzzing)]
-        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = $crate::$entry(bytes));
+        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+            $crate::$entry(bytes);
+        });
 
         #[cfg(not(fuzzing))]
         fn main() -> std::io::Result<()> {
