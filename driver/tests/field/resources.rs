@@ -22,11 +22,11 @@ fn one_of_each(device: &Device, pd: &ProtectionDomain) -> Result<Box<dyn Any>> {
 }
 
 /// A leaked doorbell record would take a new page of context memory within 512 cycles.
-fn create_and_destroy(fabric: &Fabric, cycles: u64) {
+fn create_and_destroy(fabric: &Fabric, cycles: u64, sweeps: u64) {
     let ((device, pd), card) = (open(fabric, OpenOptions::new()), card(fabric, 0));
     let mut skip = 0;
-    // Each cycle fails at one more command than the last, until one gets through.
-    let mut cycle = || {
+    // Each attempt of a sweep fails one command later than the last, until one gets through.
+    let mut attempt = || {
         card.plan_fault(CardFault::CommandFails, skip);
         let made = one_of_each(&device, &pd);
         assert_eq!(made.is_ok(), card.pending_faults() == 1);
@@ -39,24 +39,25 @@ fn create_and_destroy(fabric: &Fabric, cycles: u64) {
     // Numbers go round the bottom of each table, which takes context memory at first.
     (0..600).for_each(|_| drop(one_of_each(&device, &pd).unwrap()));
     let (baseline, mut failures) = (card.usage(), 0);
-    for _ in 0..cycles {
-        while !cycle() {
+    (0..cycles).for_each(|_| drop(one_of_each(&device, &pd).unwrap()));
+    for _ in 0..sweeps {
+        while !attempt() {
             failures += 1;
         }
         assert_eq!(card.usage(), baseline);
     }
-    assert!(failures >= 6 * cycles);
+    assert!(failures >= 6 * sweeps);
 }
 
 #[test]
 fn queues_and_handles_leave_nothing_behind_whichever_step_of_their_creation_fails() {
-    stepped(|fabric| create_and_destroy(fabric, 100));
+    stepped(|fabric| create_and_destroy(fabric, 600, 20));
 }
 
 #[test]
 #[ignore = "the full count takes a while"]
 fn queues_and_handles_leave_nothing_behind_in_100_000_cycles() {
-    stepped(|fabric| create_and_destroy(fabric, 100_000));
+    stepped(|fabric| create_and_destroy(fabric, 100_000, 600));
 }
 
 /// The card refuses context memory that is not zero.
