@@ -3,11 +3,11 @@
 //! Most applications want the [`transfer`] layer: channels that connect by address, and carry reads,
 //! writes and messages of any size. It is built on the verbs, which are the rest of this crate.
 //!
-//! For those, open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from those a
-//! [`QueuePair`]. Connecting it, [by address](QueuePair::connect_to) or by hand, yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its
-//! [`Buffer`] by value, and the [`Completion`] gives it back. Peers reach a [`MemoryRegion`] by
-//! RDMA. Datagrams go by an [`AddressHandle`], and [`Device::events`] tells of all that happens
-//! apart from a request.
+//! For those, open a [`Device`], make a [`ProtectionDomain`] and a [`CompletionQueue`], and from
+//! them a [`QueuePair`]. Connecting it, [by address](QueuePair::connect_to) or by hand, yields a
+//! [`SendQueue`] and a [`ReceiveQueue`]. A post takes its [`Buffer`] by value, and the [`Completion`]
+//! gives it back. Peers reach a [`MemoryRegion`] by RDMA. Datagrams go by an [`AddressHandle`], and
+//! [`Device::events`] tells of all that happens apart from a request.
 //!
 //! With the `sim` feature the same code runs on simulated cards:
 //!
