@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use mthca::sim::CardFault;
 use mthca::transfer::TransferError;
-use mthca::{BufferList, ConnectOptions, PollError, Request, WorkError, access};
+use mthca::{BufferList, ConnectOptions, Error, PollError, Request, WorkError, access};
 use mthca_abi::card::cq::Cqe;
 
 use crate::support::channels::*;
@@ -163,18 +163,18 @@ fn a_cache_hit_issues_no_command_and_maps_nothing_and_a_failed_miss_loses_nothin
         let mut cache = device.protection_domain().unwrap().registration_cache(1 << 20);
         // SAFETY: the memory never changes, and outlives the cache.
         let mut source = |range: std::ops::Range<usize>| unsafe { cache.source(&memory[range]) };
-        drop(source(0..50_000).unwrap());
+        // In use, so that no failure evicts it.
+        let _held = source(0..50_000).unwrap();
         let before = sim.usage();
         sim.plan_fault(CardFault::CommandFails, 0);
         sim.plan_fault(CardFault::MappingFails, 0);
         (0..1000).for_each(|n| drop(source(n..n * 50 + 1).unwrap()));
         assert_eq!((sim.pending_faults(), sim.usage()), (2, before));
 
-        assert!(source(60_000..100_000).is_err());
-        while sim.pending_faults() > 0 {
-            assert!(source(60_000..100_000).is_err());
-        }
-        assert!(sim.usage().mpts <= before.mpts && source(60_000..100_000).is_ok());
+        assert!(matches!(source(60_000..100_000), Err(Error::Pin { .. })));
+        assert!(matches!(source(60_000..100_000), Err(Error::Command(_))));
+        assert_eq!((sim.pending_faults(), sim.usage()), (0, before));
+        assert!(source(60_000..100_000).is_ok());
     });
 }
 
