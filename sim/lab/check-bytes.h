@@ -1,4 +1,4 @@
-/* The two ends that check-bytes connects, and a model of what their buffers must hold. */
+/* Two connected ends, and a model of what their buffers must hold. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
@@ -39,7 +39,7 @@ struct end {
 static struct end requester, responder;
 static const uint32_t sizes[] = { 0, 1, 3, 255, 1023, 1024, 1025, 4096, 65537, 1024 * 1024 };
 
-static void open_end(struct end *end, const char *name)
+static inline void open_end(struct end *end, const char *name)
 {
 	struct ibv_device **device = ibv_get_device_list(NULL);
 	REQUIRE(device);
@@ -56,7 +56,7 @@ static void open_end(struct end *end, const char *name)
 	REQUIRE(end->mr = ibv_reg_mr(end->pd, end->memory, BUFFER, IBV_ACCESS_LOCAL_WRITE | REMOTE));
 }
 
-static void create_qp(struct end *end, enum ibv_qp_type type)
+static inline void create_qp(struct end *end, enum ibv_qp_type type)
 {
 	struct ibv_qp_init_attr init = {
 		.send_cq = end->cq,
@@ -69,14 +69,14 @@ static void create_qp(struct end *end, enum ibv_qp_type type)
 	REQUIRE(end->qp = ibv_create_qp(end->pd, &init));
 }
 
-static void set_state(struct end *end, enum ibv_qp_state state)
+static inline void set_state(struct end *end, enum ibv_qp_state state)
 {
 	struct ibv_qp_attr attr = { .qp_state = state, .en_sqd_async_notify = 1 };
 	int notify = state == IBV_QPS_SQD ? IBV_QP_EN_SQD_ASYNC_NOTIFY : 0;
 	REQUIRE(!ibv_modify_qp(end->qp, &attr, IBV_QP_STATE | notify));
 }
 
-static struct ibv_ah_attr path_to(const struct end *peer, uint8_t port_number, bool global)
+static inline struct ibv_ah_attr path_to(const struct end *peer, uint8_t port_number, bool global)
 {
 	struct ibv_port_attr port;
 	REQUIRE(!ibv_query_port(peer->context, port_number, &port));
@@ -87,7 +87,7 @@ static struct ibv_ah_attr path_to(const struct end *peer, uint8_t port_number, b
 	return path;
 }
 
-static void connect_end(struct end *end, const struct end *peer, bool global)
+static inline void connect_end(struct end *end, const struct end *peer, bool global)
 {
 	set_state(end, IBV_QPS_RESET);
 	struct ibv_qp_attr attr = {
@@ -123,13 +123,13 @@ static void connect_end(struct end *end, const struct end *peer, bool global)
 	REQUIRE(!ibv_modify_qp(end->qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | send));
 }
 
-static void connect_both(bool global)
+static inline void connect_both(bool global)
 {
 	connect_end(&requester, &responder, global);
 	connect_end(&responder, &requester, global);
 }
 
-static void start(enum ibv_qp_type type)
+static inline void start(enum ibv_qp_type type)
 {
 	create_qp(&requester, type);
 	create_qp(&responder, type);
@@ -137,7 +137,7 @@ static void start(enum ibv_qp_type type)
 }
 
 /* The suite's time limit bounds this wait. */
-static void await_event(struct end *end, enum ibv_event_type type)
+static inline void await_event(struct end *end, enum ibv_event_type type)
 {
 	struct ibv_async_event event;
 	REQUIRE(!ibv_get_async_event(end->context, &event));
@@ -145,14 +145,14 @@ static void await_event(struct end *end, enum ibv_event_type type)
 	REQUIRE(event.event_type == type);
 }
 
-static void require_quiet(struct end *end)
+static inline void require_quiet(struct end *end)
 {
 	struct ibv_wc wc;
 	usleep(200 * 1000);
 	REQUIRE(!ibv_poll_cq(end->cq, 1, &wc));
 }
 
-static struct ibv_wc await(struct end *end, uint64_t id, enum ibv_wc_status status)
+static inline struct ibv_wc await(struct end *end, uint64_t id, enum ibv_wc_status status)
 {
 	struct ibv_wc wc;
 	time_t deadline = time(NULL) + 30;
@@ -166,7 +166,7 @@ static struct ibv_wc await(struct end *end, uint64_t id, enum ibv_wc_status stat
 	return wc;
 }
 
-static void compare(void)
+static inline void compare(void)
 {
 	REQUIRE(!memcmp(requester.memory, requester.expected, BUFFER));
 	REQUIRE(!memcmp(responder.memory, responder.expected, BUFFER));
@@ -179,7 +179,7 @@ struct list {
 	int count;
 };
 
-static struct list list_of(struct end *end, size_t offset, uint32_t size, int pieces)
+static inline struct list list_of(struct end *end, size_t offset, uint32_t size, int pieces)
 {
 	struct list list = { .end = end };
 	for (; pieces; pieces--) {
@@ -193,13 +193,13 @@ static struct list list_of(struct end *end, size_t offset, uint32_t size, int pi
 	return list;
 }
 
-static uint8_t *expected_at(const struct list *list, int piece)
+static inline uint8_t *expected_at(const struct list *list, int piece)
 {
 	return list->end->expected + (list->sge[piece].addr - (uintptr_t)list->end->memory);
 }
 
 /* Does to the expected contents what the cards are to do to the real ones. */
-static void expect_copy(const struct list *to, const struct list *from)
+static inline void expect_copy(const struct list *to, const struct list *from)
 {
 	static uint8_t message[BUFFER];
 	size_t size = 0, done = 0;
@@ -210,7 +210,7 @@ static void expect_copy(const struct list *to, const struct list *from)
 		       size - done < to->sge[i].length ? size - done : to->sge[i].length);
 }
 
-static void post_receive(uint64_t id, struct list *list)
+static inline void post_receive(uint64_t id, struct list *list)
 {
 	struct ibv_recv_wr wr = { .wr_id = id, .sg_list = list->sge, .num_sge = list->count }, *bad;
 	REQUIRE(!(responder.srq ? ibv_post_srq_recv(responder.srq, &wr, &bad) :
@@ -224,7 +224,7 @@ static void post_receive(uint64_t id, struct list *list)
 	REQUIRE(responder.qp->qp_type == IBV_QPT_RC || !ibv_query_qp(responder.qp, &attr, IBV_QP_STATE, &init));
 }
 
-static struct ibv_send_wr request(uint64_t id, enum ibv_wr_opcode opcode, struct list *local,
+static inline struct ibv_send_wr request(uint64_t id, enum ibv_wr_opcode opcode, struct list *local,
 				  size_t remote_offset)
 {
 	return (struct ibv_send_wr){
@@ -238,13 +238,13 @@ static struct ibv_send_wr request(uint64_t id, enum ibv_wr_opcode opcode, struct
 	};
 }
 
-static void post(struct ibv_send_wr wr)
+static inline void post(struct ibv_send_wr wr)
 {
 	struct ibv_send_wr *bad;
 	REQUIRE(!ibv_post_send(requester.qp, &wr, &bad));
 }
 
-static void transfer(enum ibv_wr_opcode opcode, uint32_t size, int pieces, int flags)
+static inline void transfer(enum ibv_wr_opcode opcode, uint32_t size, int pieces, int flags)
 {
 	bool is_send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
 	bool immediate = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;

@@ -121,6 +121,8 @@ fn write_transactions(fabric: &Fabric, serial: u64, path: &Path) -> io::Result<(
     }
     // A reader must never see half of it.
     let draft = path.with_added_extension("new");
-    fs::write(&draft, format!("{report}\n"))?;
+    // Its length stays the same: a guest that reads it over 9p can hang if it grows meanwhile.
+    let width = 128 * (1 + report["cards"].as_array().map_or(0, Vec::len));
+    fs::write(&draft, format!("{:width$}\n", report.to_string()))?;
     fs::rename(draft, path)
 }

@@ -14,5 +14,6 @@ mod libmthca_bytes;
 mod lying_card;
 mod subnet;
 mod switch;
+mod transactions;
 mod transport;
 mod tshark;
