@@ -29,8 +29,8 @@ fn main() {
         std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match words[..] {
-        [] => time(&timed_cases(), 200),
-        ["--passes", count] if let Ok(passes @ 1..) = count.parse() => time(&timed_cases(), passes),
+        [] => time_all(200),
+        ["--passes", count] if let Ok(passes @ 1..) = count.parse() => time_all(passes),
         ["--counted"] => time(&counted_cases(), 1),
         ["--service"] => service::report(),
         _ => {
@@ -59,11 +59,13 @@ fn common_cases() -> impl Iterator<Item = Case> {
     peer_cases::CASES.iter().map(of_peer).chain(crowds)
 }
 
-fn timed_cases() -> Vec<Case> {
+fn time_all(passes: usize) {
+    time(&common_cases().collect::<Vec<_>>(), passes);
+    // Afterwards, as their threads disturb whatever comes next.
     let apart = [("send-2cores", Post), ("poll16-2cores", Poll)].map(|(name, timed)| {
         case(name, move |bench, samples| crowd::on_two_cores(bench, timed, samples))
     });
-    common_cases().chain(apart).collect()
+    time(&apart, passes);
 }
 
 /// With those that show whether cost grows with size.

@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::platform::sync::{Arc, AtomicPtr};
 
+/// The start of its value is in one cache line.
+#[repr(C, align(64))]
 struct Node<T> {
     value: T,
     next: *mut Node<T>,
