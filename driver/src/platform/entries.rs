@@ -17,8 +17,6 @@ use super::sync::{AtomicU32, AtomicU64, copy};
 #[derive(Clone)]
 pub struct Entries<const MIN: usize> {
     base: NonNull<u8>,
-    /// The address after the last entry.
-    end: usize,
     /// One less than the size of all entries together.
     mask: usize,
     size: usize,
@@ -41,13 +39,6 @@ pub struct Place<'a, const MIN: usize> {
     ring: &'a Entries<MIN>,
 }
 
-/// Goes round the ring an entry at a time.
-pub struct Walk<'a, const MIN: usize> {
-    /// Of one of the entries.
-    start: NonNull<u8>,
-    ring: &'a Entries<MIN>,
-}
-
 /// A doorbell record.
 #[derive(Clone)]
 pub struct Record(Entries<8>);
@@ -67,7 +58,6 @@ impl<const MIN: usize> Entries<MIN> {
         assert!(base.cast::<u64>().is_aligned());
         Self {
             base,
-            end: base.addr().get() + count as usize * size as usize,
             mask: count.checked_mul(size).expect("a ring is under 4 GiB") as usize - 1,
             size: size as usize,
             _memory: Arc::clone(memory),
@@ -117,8 +107,8 @@ impl<'a, const MIN: usize> Place<'a, MIN> {
     }
 
     #[inline(always)]
-    pub fn walk(self) -> Walk<'a, MIN> {
-        Walk { start: self.entry().start, ring: self.ring }
+    pub fn next(self) -> Self {
+        Self { offset: self.offset.wrapping_add(self.ring.size) & self.ring.mask, ..self }
     }
 
     #[inline(always)]
@@ -131,28 +121,6 @@ impl<'a, const MIN: usize> Place<'a, MIN> {
         // SAFETY: the offset is that of one of the entries that `Entries::new` checked.
         let start = unsafe { self.ring.base.add(self.offset) };
         Entry { start, size: self.ring.size, ring: PhantomData }
-    }
-}
-
-impl<'a, const MIN: usize> Walk<'a, MIN> {
-    #[inline(always)]
-    pub fn entry(&self) -> Entry<'a, MIN> {
-        Entry { start: self.start, size: self.ring.size, ring: PhantomData }
-    }
-
-    #[inline(always)]
-    pub fn place(&self) -> Place<'a, MIN> {
-        Place { offset: self.start.addr().get() - self.ring.base.addr().get(), ring: self.ring }
-    }
-
-    #[inline(always)]
-    pub fn advance(&mut self) {
-        // SAFETY: it is the end of an entry, and so the next one's start or the ring's end.
-        self.start = unsafe { self.start.add(self.ring.size) };
-        if self.start.addr().get() == self.ring.end {
-            std::hint::cold_path();
-            self.start = self.ring.base;
-        }
     }
 }
 

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use dma::Dma;
-pub use entries::{Entries, Entry, Place, Record, Walk};
+pub use entries::{Entries, Entry, Place, Record};
 pub use memory::DmaMemory;
 pub use mmio::Doorbells;
 pub use signal::Signal;

@@ -1,7 +1,7 @@
 //! The lock-free queues between the application's threads and the card.
 //!
 //! loom-tests compiles this folder as it is, so it may use nothing of the driver but
-//! `platform::{sync, Entries, Entry, Place, Walk, Record, Doorbells}` and `error::PollError`.
+//! `platform::{sync, Entries, Entry, Place, Record, Doorbells}` and `error::PollError`.
 
 pub mod alerts;
 pub mod arming;

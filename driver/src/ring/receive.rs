@@ -13,7 +13,7 @@ use super::Bell;
 use super::send::{LINK_NEXT, LINK_SIZE};
 use super::slots::{Filler, Producer};
 use super::wqe::{Annex, Wqe, WqeEntries};
-use crate::platform::{Entry, Place, Walk};
+use crate::platform::{Entry, Place};
 
 /// libmthca sets this in Tavor's receives. The context has every receive signalled anyway.
 const TAVOR_SIGNALED: u32 = (1u32 << 3).to_be();
@@ -62,7 +62,7 @@ pub trait Batch<T> {
 /// order among themselves.
 pub struct OwnBatch<'a, T> {
     slots: Filler<'a, T>,
-    next: Walk<'a, MIN_STRIDE>,
+    next: Place<'a, MIN_STRIDE>,
     wqes: &'a ReceiveWqes,
     is_tavor: bool,
     /// The position of the first WQE that the card has not been told of.
@@ -177,7 +177,7 @@ impl<T> Receiving<T> for ReceiveRing<T> {
     fn batch(&mut self) -> OwnBatch<'_, T> {
         let Self { slots, wqes } = self;
         let (slots, is_tavor) = (slots.filler(MAX_RECEIVES), wqes.bell.is_tavor());
-        let (first, next) = (slots.position(), wqes.entries.place(slots.position()).walk());
+        let (first, next) = (slots.position(), wqes.entries.place(slots.position()));
         OwnBatch { slots, next, wqes, is_tavor, first, first_units: 0, last_units: 0 }
     }
 
@@ -235,13 +235,13 @@ impl<T> Batch<T> for OwnBatch<'_, T> {
                 std::hint::cold_path();
                 match mem::replace(&mut self.last_units, units) {
                     0 => self.first_units = units,
-                    _ => self.next.place().previous().entry().store32(LINK_SIZE, tavor_link(units)),
+                    _ => self.next.previous().entry().store32(LINK_SIZE, tavor_link(units)),
                 }
             }
         } else {
             self.slots.fill(self.wqes.write(entry, datagram, true, input, build).0);
         }
-        self.next.advance();
+        self.next = self.next.next();
         Ok(())
     }
 
@@ -253,9 +253,9 @@ impl<T> Batch<T> for OwnBatch<'_, T> {
         if let Some(record) = &self.wqes.bell.record {
             record.publish(u32::from(position as u16));
         } else if mem::take(&mut self.last_units) != 0 {
-            self.next.place().previous().entry().store32(LINK_SIZE, tavor_link(0));
+            self.next.previous().entry().store32(LINK_SIZE, tavor_link(0));
             // A batch that fills the ring ends in the WQE before its first.
-            if self.next.place().offset() != first.offset() {
+            if self.next.offset() != first.offset() {
                 first.previous().entry().publish(LINK_SIZE, tavor_link(self.first_units));
             }
             self.wqes.ring_tavor(first, self.first_units, count);

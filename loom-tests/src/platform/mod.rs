@@ -12,6 +12,6 @@ mod mmio;
 pub mod sync;
 
 pub use bus::{DoorbellPage, Register};
-pub use entries::{Entries, Entry, Place, Record, Walk};
+pub use entries::{Entries, Entry, Place, Record};
 pub use memory::DmaMemory;
 pub use mmio::Doorbells;
