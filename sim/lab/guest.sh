@@ -75,6 +75,13 @@ has_exited() {
 	! grep -qs '^State:.[^Z]' "/proc/$1/status"
 }
 
+# Usage: kernel_has_warned TEXT     For a failure that a check stages. Any other warning is kept.
+kernel_has_warned() {
+	dmesg --read-clear --level=emerg,alert,crit,err,warn >/tmp/warnings
+	grep -vF "$1" /tmp/warnings >>logs/warnings || true
+	grep -F "$1" /tmp/warnings
+}
+
 no_kernel_warning() {
 	dmesg --level=emerg,alert,crit,err,warn >>logs/warnings
 	# README.md says why these three are the lab's doing.
