@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mthca_abi::card::Number;
 use mthca_abi::card::cq::RingSize;
-use mthca_abi::card::eq::{self, EqContext, EqFlags, Eqe, EventType, QueueEvent, SPARE_ENTRIES};
+use mthca_abi::card::eq::{self, EqContext, EqFlags, Eqe, EventType, SPARE_ENTRIES};
 use mthca_abi::card::registers::{
     self, EQ_ARM_LOW, EQ_CONSUMER_STRIDE, EVENT_CAUSE_LOW, REGISTERS_SIZE, TAVOR_EVENT_CAUSE,
     TAVOR_EVENT_CAUSE_CLEAR, TAVOR_INTERRUPT_CLEAR,
 };
-use mthca_abi::card::tavor::{EqCommand, EqDoorbell, EqRequest};
-use mthca_abi::card::{Number, doorbell};
 use mthca_firmware_cmds::commands::{DisableEq, EnableEq, Nop, RouteEvents, UnrouteEvents};
 use zerocopy::transmute;
 
@@ -20,6 +19,7 @@ use super::{Hca, dispatch};
 use crate::error::{Error, Result};
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Interrupt};
+use crate::ring::events::{EventControls, EventRing};
 use crate::ring::owned::OwnedRing;
 
 const INTERRUPT_DEADLINE: Duration = Duration::from_secs(5);
@@ -34,9 +34,7 @@ pub struct EventQueue {
 
 /// The reading end of the event queue, which any thread may drain.
 pub(super) struct EventReader {
-    ring: OwnedRing,
-    /// Mem-free: the arm and the consumer-index register. Tavor has doorbells for both.
-    registers: Option<(usize, usize)>,
+    ring: EventRing,
     /// With INTx: the register and the value that lower the line.
     line: Option<(usize, u32)>,
 }
@@ -57,34 +55,16 @@ impl Hca {
         self.firmware.interrupt.raise();
     }
 
-    fn drain_events(&self, mut handle: impl FnMut(&Eqe)) {
+    fn drain_events(&self, handle: impl FnMut(&Eqe)) {
         let mut reader = lock(&self.events);
         let Some(reader) = reader.as_mut().filter(|_| self.firmware.stopped().is_none()) else {
             return;
         };
         reader.acknowledge(self);
-        let (registers, count) = (reader.registers, reader.ring.count());
-        let report = |position| match registers {
-            Some((_, consumer)) => self.platform().write_register(consumer, position),
-            None => self.ring_eq(EqCommand::SetConsumer, position % count),
-        };
-        reader.ring.drain(SPARE_ENTRIES, report, |dwords| {
-            let event: Eqe = transmute!(dwords);
-            if self.model.is_tavor() && event.kind == EventType::Completion {
-                // Or that completion queue would never fire again.
-                let queue: QueueEvent = transmute!(event.data);
-                self.ring_eq(EqCommand::DisarmCq, queue.number.value());
-            }
-            handle(&event);
-        });
-        // If more is waiting, this interrupts again at once.
-        reader.arm(self);
-    }
-
-    fn ring_eq(&self, command: EqCommand, parameter: u32) {
-        let request = EqRequest::new().with_eq(self.eq_number() as u8).with_command(command);
-        self.doorbells
-            .ring::<{ doorbell::TAVOR_EQ }>(EqDoorbell { request, parameter: parameter.into() });
+        reader.ring.drain(|offset, value| self.platform().write_register(offset, value), handle);
+        if reader.line.is_some() {
+            self.platform().unmask_intx();
+        }
     }
 }
 
@@ -97,19 +77,21 @@ impl EventReader {
         };
         let (info, consumer_offset) =
             (&hca.firmware.info, EQ_CONSUMER_STRIDE * hca.eq_number() as usize);
-        let (registers, clear_base) = if hca.model.is_tavor() {
-            (None, TAVOR_INTERRUPT_CLEAR as u64)
+        let (controls, clear_base) = if hca.model.is_tavor() {
+            let (doorbells, cqs) = (hca.doorbells.clone(), hca.profile.cqs.usable());
+            (EventControls::Tavor { doorbells, cqs }, TAVOR_INTERRUPT_CLEAR as u64)
         } else {
             let arm = register(info.eq_arm.get(), EQ_ARM_LOW)?;
             let consumer = register(info.eq_consumer.get(), consumer_offset)?;
-            (Some((arm, consumer)), info.interrupt_clear_or_start.get())
+            (EventControls::MemFree { arm, consumer }, info.interrupt_clear_or_start.get())
         };
         let (offset, value) = registers::interrupt_clear(hca.intx_pin);
         let line = match interrupt {
             Interrupt::MsiX => None,
             Interrupt::Intx => Some((register(clear_base, offset)?, value)),
         };
-        Ok(Self { ring, registers, line })
+        let ring = EventRing { ring, number: hca.eq_number(), spare: SPARE_ENTRIES, controls };
+        Ok(Self { ring, line })
     }
 
     fn acknowledge(&self, hca: &Hca) {
@@ -118,16 +100,6 @@ impl EventReader {
         if hca.model.is_tavor() {
             let causes = platform.read_register(TAVOR_EVENT_CAUSE + EVENT_CAUSE_LOW);
             platform.write_register(TAVOR_EVENT_CAUSE_CLEAR + EVENT_CAUSE_LOW, causes);
-        }
-    }
-
-    fn arm(&self, hca: &Hca) {
-        match self.registers {
-            Some((arm, _)) => hca.platform().write_register(arm, 1 << hca.eq_number()),
-            None => hca.ring_eq(EqCommand::Arm, 0),
-        }
-        if self.line.is_some() {
-            hca.platform().unmask_intx();
         }
     }
 }

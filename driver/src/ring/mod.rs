@@ -7,6 +7,7 @@ pub mod alerts;
 pub mod arming;
 pub mod completion;
 pub mod cqes;
+pub mod events;
 pub mod inbox;
 pub mod owned;
 pub mod pool;

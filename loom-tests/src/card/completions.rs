@@ -21,10 +21,12 @@ pub struct CardCq {
     pub consumer_record: Arc<DmaMemory>,
     pub arm_record: Arc<DmaMemory>,
     doorbells: DoorbellPage,
-    produced: u32,
+    pub(crate) produced: u32,
     /// Tavor: the consumer index, as doorbells have advanced it.
     consumed: u32,
     is_armed: bool,
+    /// Tavor: it has fired, and gives no other event until it is disarmed.
+    has_fired: bool,
     pub events: u32,
 }
 
@@ -54,7 +56,7 @@ impl CardCq {
         doorbells: DoorbellPage,
     ) -> Self {
         let [consumer_record, arm_record] = [size_of::<Record>(); 2].map(DmaMemory::new);
-        let (produced, consumed, is_armed, events) = Default::default();
+        let (produced, consumed, is_armed, has_fired, events) = Default::default();
         Self {
             generation,
             ring,
@@ -65,6 +67,7 @@ impl CardCq {
             produced,
             consumed,
             is_armed,
+            has_fired,
             events,
         }
     }
@@ -72,7 +75,7 @@ impl CardCq {
     pub fn push(&mut self, cqe: Cqe) {
         assert!(self.unread() < self.room, "the completion queue overran");
         fill_entry(&self.ring, self.produced, transmute!(cqe));
-        self.produced += 1;
+        self.produced = self.produced.wrapping_add(1);
         self.fire_if_armed();
     }
 
@@ -128,12 +131,22 @@ impl CardCq {
     }
 
     fn fire_if_armed(&mut self) {
-        self.events += u32::from(std::mem::take(&mut self.is_armed));
+        if !self.has_fired && std::mem::take(&mut self.is_armed) {
+            self.events += 1;
+            self.has_fired = self.generation == Generation::Tavor;
+        }
+    }
+
+    /// Tavor's doorbell for that, which also undoes a request.
+    pub fn disarm(&mut self) {
+        (self.has_fired, self.is_armed) = (false, false);
     }
 
     fn unread(&mut self) -> u32 {
         match self.generation {
-            Generation::MemFree => self.produced - self.consumer_record.read_first::<U32>(0).get(),
+            Generation::MemFree => {
+                self.produced.wrapping_sub(self.consumer_record.read_first::<U32>(0).get())
+            }
             Generation::Tavor => {
                 self.obey();
                 self.produced.wrapping_sub(self.consumed)

@@ -1,9 +1,11 @@
 //! A card with one work queue. It panics at anything half written, and at an overrun.
 
 mod completions;
+mod events;
 mod work;
 
 pub use completions::{CardCq, fill_entry};
+pub use events::{CardEq, EventReader};
 use mthca_abi::card::cq::Cqe;
 pub use work::WorkQueue;
 

@@ -3,19 +3,24 @@
 use std::sync::Arc;
 
 use loom::thread;
+use mthca_abi::card::Number;
 use mthca_abi::card::doorbell::ArmCommand;
-use mthca_loom_tests::card::Card;
+use mthca_abi::card::eq::{Eqe, EventType, QueueEvent};
+use mthca_loom_tests::card::{Card, CardEq};
 use mthca_loom_tests::host::{End, Poller};
 use mthca_loom_tests::platform::sync::{Mutex, lock};
-use mthca_loom_tests::rig::{Control, Generation, Kind, Rig, Shape, shapes};
+use mthca_loom_tests::rig::{Control, Generation, Kind, QP, Rig, Shape, shapes};
 use mthca_loom_tests::ring::alerts::Alert;
 use mthca_loom_tests::ring::arming::{self, Sequence};
 use mthca_loom_tests::{check, repeat, sometimes};
 use zerocopy::big_endian::U32;
+use zerocopy::transmute;
 
 struct World {
     /// The sleeper takes this lock only where it reads a register.
     card: Mutex<Card>,
+    /// In most models the service thread does without one.
+    eq: Mutex<Option<CardEq>>,
     control: Control,
     sequence: Sequence,
     /// An eventfd or a waker. Both have a lock, and forget what came before the sleeper listened.
@@ -33,7 +38,7 @@ fn set_up(shape: Shape) -> (Sleeper, Arc<World>) {
     let Rig { mut poster, poller, card, control, .. } = Rig::new(shape);
     poster.post(2);
     let (card, sequence, is_woken) = (Mutex::new(card), Sequence::default(), Mutex::new(false));
-    let world = Arc::new(World { card, control, sequence, is_woken });
+    let world = Arc::new(World { card, eq: Mutex::new(None), control, sequence, is_woken });
     (Sleeper { poller, is_asleep: false, world: Arc::clone(&world) }, world)
 }
 
@@ -42,10 +47,23 @@ impl World {
         *lock(&self.is_woken) = true;
     }
 
+    /// The card acts on the doorbells that have arrived.
+    fn obey(&self) {
+        let mut card = lock(&self.card);
+        if let Some(eq) = &mut *lock(&self.eq) {
+            eq.obey();
+            eq.disarmed.drain(..).for_each(|_| card.cq.disarm());
+        }
+        card.cq.obey();
+    }
+
     /// The service thread passes on an event, if there is one beyond those `served`.
     fn serve(&self, served: &mut u32) {
         if lock(&self.card).cq.events > *served {
             *served += 1;
+            if self.control.arm_bell.record.is_none() {
+                lock(&self.card).cq.disarm();
+            }
             self.sequence.advance(|| self.wake());
         }
     }
@@ -53,13 +71,13 @@ impl World {
 
 impl Sleeper {
     fn poll_or_arm(&mut self) {
-        let World { card, control, sequence, is_woken } = &*self.world;
+        let World { control, sequence, is_woken, .. } = &*self.world;
         let listen = || {
             *lock(is_woken) = false;
             Ok(())
         };
         // A read does not overtake the doorbells before it.
-        let read_register = || lock(card).cq.obey();
+        let read_register = || self.world.obey();
         let arm =
             |index| arming::arm(&control.arm_bell, sequence, index, ArmCommand::Any, read_register);
         let result = self.poller.ring.poll_or_arm(|polled| polled, listen, arm);
@@ -76,7 +94,7 @@ impl Sleeper {
     /// Lets the card and the service thread finish.
     fn settle(mut self, mut served: u32) -> Poller {
         while self.poller.ended.len() < 2 {
-            lock(&self.world.card).cq.obey();
+            self.world.obey();
             lock(&self.world.card).run();
             self.world.serve(&mut served);
             self.resume();
@@ -172,6 +190,37 @@ fn the_arm_record_is_never_ahead_of_the_consumer_index() {
             assert!(armed_at <= card.cq.consumer_record.read::<U32>(0));
             drop(card);
             sleeper.join().unwrap();
+        });
+    }
+}
+
+/// Tavor's queue must be disarmed after each event, which undoes any request. Here the service thread
+/// runs the event ring's own code.
+#[test]
+fn tavor_is_disarmed_before_the_woken_sleeper_arms_again() {
+    for shape in shapes(&[Kind::Receive], 2).filter(|shape| shape.generation == Generation::Tavor) {
+        check(3, move || {
+            let (mut sleeper, world) = set_up(shape);
+            sleeper.poll_or_arm();
+            lock(&world.card).run();
+            sleeper.poll_or_arm();
+
+            let (mut eq, reader) = CardEq::new(shape.generation, 128);
+            let data = QueueEvent { number: Number::of(QP), ..QueueEvent::default() };
+            eq.push(|_| Eqe {
+                kind: EventType::Completion,
+                data: transmute!(data),
+                ..Eqe::default()
+            });
+            *lock(&world.eq) = Some(eq);
+            let service =
+                repeat((reader, world), 1, |(reader, world)| reader.drain(|_| world.wake()));
+            sleeper.poll_or_arm();
+            sleeper.poll_or_arm();
+            let (_, world) = service.join().unwrap();
+            world.obey();
+            sometimes("it has armed after the wake-up", !*lock(&world.is_woken));
+            sleeper.settle(1).assert_ended(&[End::Done; 2]);
         });
     }
 }

@@ -5,82 +5,65 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
-use mthca_abi::card::doorbell;
-use mthca_abi::card::tavor::{EqCommand, EqDoorbell, EqRequest};
-use mthca_loom_tests::card::fill_entry;
-use mthca_loom_tests::platform::{DoorbellPage, Register};
-use mthca_loom_tests::rig::{GENERATIONS, Generation, owned_ring};
-use mthca_loom_tests::ring::owned::{ENTRY_SIZE, OwnedRing};
+use mthca_abi::card::eq::{Eqe, EventType};
+use mthca_loom_tests::card::{CardEq, EventReader};
+use mthca_loom_tests::rig::{GENERATIONS, owned_ring};
+use mthca_loom_tests::ring::owned::ENTRY_SIZE;
 use mthca_loom_tests::{check, repeat, sometimes};
 use zerocopy::transmute;
 
-const ENTRIES: u32 = 2;
-
-fn event(number: u32) -> [u32; 8] {
-    [number + 1, number + 1, 0, 0, 0, 0, 0, 0]
+fn event(number: u32) -> Eqe {
+    let mark = number as u8 + 1;
+    Eqe { kind: EventType::PortChange, subtype: mark, data: [mark; 24], ..Eqe::default() }
 }
 
-/// One entry always stays empty, so the third event takes the first one's.
+/// The third event takes the first one's entry. Once the race is over, the service thread looks only
+/// when it is interrupted.
 #[test]
-fn events_arrive_whole_once_and_in_order_round_the_ring() {
+fn events_arrive_whole_once_and_in_order_and_none_waits_without_an_interrupt() {
     for (generation, spare) in GENERATIONS.into_iter().flat_map(|g| [(g, 1), (g, 128)]) {
         check(3, move || {
-            let ((ring, memory), (mut page, doorbells)) =
-                (owned_ring(ENTRIES), DoorbellPage::new());
-            let register = Register::default();
-            let consumer = register.clone();
-            let report = move |position: u32| match generation {
-                Generation::MemFree => register.write(position),
-                Generation::Tavor => doorbells.ring::<{ doorbell::TAVOR_EQ }>(EqDoorbell {
-                    request: EqRequest::new().with_command(EqCommand::SetConsumer),
-                    parameter: (position % ENTRIES).into(),
-                }),
-            };
+            let (mut card, reader) = CardEq::new(generation, spare);
             // loom overlooks a race with the card's write, as the card reads that word just before.
             // Touching this makes it try the two sides' steps in every order, and orders nothing.
             let turns = Arc::new(AtomicU32::new(0));
             let take_turn = move || turns.fetch_add(1, Relaxed);
             let services_turn = take_turn.clone();
-            let drain = move |(ring, seen): &mut (OwnedRing, Vec<[u32; 8]>)| {
+            let drain = move |(reader, seen): &mut (EventReader, Vec<[u32; 8]>)| {
                 services_turn();
-                ring.drain(spare, &report, |event| seen.push(event));
+                reader.drain(|&event| seen.push(transmute!(event)));
             };
-            let (mut produced, mut consumed) = (0, 0);
-            let mut push = || {
+            let mut pushed = 0;
+            let mut push = |card: &mut CardEq| {
                 take_turn();
-                if generation == Generation::MemFree {
-                    consumed = consumer.read_by_card();
-                }
-                while let Some(doorbell) = page.take() {
-                    let EqDoorbell { parameter, .. } = transmute!(doorbell);
-                    consumed = parameter.get();
-                }
-                let has_room = produced < 3 && produced % ENTRIES == consumed % ENTRIES;
-                if has_room {
-                    fill_entry(&memory, produced, event(produced));
-                    produced += 1;
-                }
-                has_room
+                let has_pushed = pushed < 3 && card.push(event);
+                pushed += u32::from(has_pushed);
+                has_pushed
             };
 
-            push();
-            let service = repeat((ring, Vec::new()), 2, drain.clone());
-            sometimes("the card wraps around", push() && push());
-            let mut reader = service.join().unwrap();
+            push(&mut card);
+            let mut served = card.interrupts;
+            let service = repeat((reader, Vec::new()), 2, drain.clone());
+            sometimes("the card wraps around", push(&mut card) && push(&mut card));
+            let mut service = service.join().unwrap();
             for _ in 0..3 {
-                push();
-                drain(&mut reader);
+                push(&mut card);
+                card.obey();
+                if std::mem::replace(&mut served, card.interrupts) < card.interrupts {
+                    drain(&mut service);
+                }
             }
-            assert_eq!(reader.1, [0, 1, 2].map(event));
+            assert_eq!(service.1, [0, 1, 2].map(|n| -> [u32; 8] { transmute!(event(n)) }));
         });
     }
 }
 
 #[test]
 fn a_card_that_ignores_the_consumer_index_holds_the_service_thread_for_a_lap_at_most() {
+    const ENTRIES: u32 = 2;
     check(3, || {
         let (mut ring, memory) = owned_ring(ENTRIES);
-        let fill = move |n| memory.fill((n % ENTRIES) as usize * ENTRY_SIZE, event(0));
+        let fill = move |n| memory.fill((n % ENTRIES) as usize * ENTRY_SIZE, transmute!(event(0)));
         (0..ENTRIES).for_each(&fill);
         let card = thread::spawn(move || fill(ENTRIES));
         let mut handled = 0;
