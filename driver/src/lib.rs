@@ -61,7 +61,9 @@ pub use mthca_firmware_cmds::{CommandError, Failure as CommandFailure};
 pub use mthca_sim as sim;
 
 pub use self::device::{Device, DeviceInfo, OpenOptions};
-pub use self::error::{Error, Fault, PollError, PoolEmpty, PostError, Refused, Result, WorkError};
+pub use self::error::{
+    Error, Fault, PollError, PoolEmpty, PostError, Refused, RequestError, Result, WorkError,
+};
 pub use self::fabric::{
     Address, Advertisement, Connecting, Connection, ConnectionRequest, DatagramService, Listener,
     ManagementInfo, ManagerState, ManagerStatus, MulticastGroup, PathRecord, RDMA_CM_QKEY,

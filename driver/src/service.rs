@@ -17,6 +17,8 @@ use crate::hca::{EventQueue, Hca};
 use crate::platform::sync::lock;
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// How often queues that may have lost an event are looked at.
+const SUSPECT_INTERVAL: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// A step wakes the application's tasks, and one of those may drop the card's last handle.
@@ -29,6 +31,7 @@ struct Service {
     _events: EventQueue,
     next_health_check: Duration,
     next_step: Duration,
+    next_look_at_suspects: Duration,
     hca: Arc<Hca>,
 }
 
@@ -57,10 +60,18 @@ impl Service {
         if interrupted {
             self.hca.dispatch_events();
         }
-        if interrupted || now >= self.next_step {
+        let has_suspects = self.hca.watches.has_suspects();
+        let suspects_are_due = has_suspects && now >= self.next_look_at_suspects;
+        if suspects_are_due {
+            self.hca.watches.wake_suspects();
+            self.next_look_at_suspects = now + SUSPECT_INTERVAL;
+        }
+        // The agents' own queues may be among them.
+        if interrupted || suspects_are_due || now >= self.next_step {
             self.next_step = self.agents.step(now);
         }
-        self.next_step.min(self.next_health_check).saturating_sub(now)
+        let next_look = if has_suspects { self.next_look_at_suspects } else { Duration::MAX };
+        self.next_step.min(self.next_health_check).min(next_look).saturating_sub(now)
     }
 }
 
@@ -71,9 +82,15 @@ impl ServiceGuard {
         agents: Agents,
         cpu: Option<usize>,
     ) -> Result<Self> {
-        let (next_health_check, next_step) = Default::default();
-        let service =
-            Service { agents, _events: events, next_health_check, next_step, hca: hca.clone() };
+        let (next_health_check, next_step, next_look_at_suspects) = Default::default();
+        let service = Service {
+            agents,
+            _events: events,
+            next_health_check,
+            next_step,
+            next_look_at_suspects,
+            hca: hca.clone(),
+        };
         let service = Arc::new(Mutex::new(Some(service)));
         let mut guard = Self { thread: None, stop: Arc::default(), service, hca: hca.clone() };
 

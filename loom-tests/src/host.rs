@@ -118,7 +118,7 @@ impl Poller {
                 let end = match outcome {
                     Outcome::Received(arrival) if arrival.len != *held.number + 1 => End::Garbled,
                     Outcome::Sent | Outcome::Received(_) => End::Done,
-                    Outcome::Failed(_) => End::Failed,
+                    Outcome::Failed(..) => End::Failed,
                     Outcome::Cancelled => End::Cancelled,
                 };
                 self.ended.push((*held.number, end));

@@ -9,7 +9,7 @@ use crate::platform::{DmaMemory, DoorbellPage, Doorbells, Entries, Record};
 use crate::ring::alerts::Alerts;
 use crate::ring::completion::CompletionRing;
 use crate::ring::cqes::Cqes;
-use crate::ring::inbox::{Inbox, Queue, QueueId, Requests};
+use crate::ring::inbox::{Inbox, Peer, Queue, QueueId, Requests};
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
 use crate::ring::receive::{ReceiveRing, ReceiveWqes};
 use crate::ring::send::SendRing;
@@ -46,6 +46,8 @@ pub struct Shape {
     pub depth: u32,
     /// The read CQEs that Tavor may not have been told of.
     pub lag: u32,
+    /// Mem-free: the consumer index to begin at.
+    pub first_index: u32,
 }
 
 /// One work queue on one completion queue.
@@ -82,8 +84,9 @@ pub fn owned_ring(entries: u32) -> (OwnedRing, Memory) {
 
 /// Each of `kinds` on both generations.
 pub fn shapes(kinds: &[Kind], depth: u32) -> impl Iterator<Item = Shape> {
-    let on =
-        move |generation| kinds.iter().map(move |&kind| Shape { generation, kind, depth, lag: 0 });
+    let on = move |generation| {
+        kinds.iter().map(move |&kind| Shape { generation, kind, depth, lag: 0, first_index: 0 })
+    };
     // A failing model then says which it was.
     GENERATIONS.into_iter().flat_map(on).inspect(|shape| println!("{shape:?}"))
 }
@@ -107,8 +110,14 @@ impl Shape {
     }
 
     pub fn completion_queue(self) -> (Poller, CardCq, Control) {
-        let ((ring, memory), (page, doorbells)) = (owned_ring(self.cqes()), DoorbellPage::new());
-        let cq = CardCq::new(self.generation, memory, self.depth + self.lag, page);
+        let ((mut ring, memory), (page, doorbells)) =
+            (owned_ring(self.cqes()), DoorbellPage::new());
+        let mut cq = CardCq::new(self.generation, memory, self.depth + self.lag, page);
+        if self.first_index != 0 {
+            ring.take_over(&owned_ring(2).0, self.first_index);
+            Record::new(&cq.consumer_record, 0).publish(self.first_index);
+            cq.produced = self.first_index;
+        }
         let cqes = Cqes::new(ring, self.bell(&cq.consumer_record, doorbells.clone()), self.lag);
         let alerts = Arc::<Alerts>::default();
         let inbox = Arc::new(Inbox::new(alerts.clone()));
@@ -147,7 +156,14 @@ impl Shape {
 impl Control {
     pub fn attach(&self, id: QueueId, requests: Requests<Request>) {
         let log_stride = MIN_STRIDE.ilog2();
-        self.inbox.attach(Queue { id, base: 0, log_stride, requests, annex: None });
+        self.inbox.attach(Queue {
+            id,
+            base: 0,
+            log_stride,
+            requests,
+            annex: None,
+            peer: Peer::default(),
+        });
     }
 }
 

@@ -71,12 +71,29 @@ pub enum WorkError {
     RetryExceeded,
     #[error("the peer had no receive posted, and the retries for that ran out")]
     ReceiverNotReady,
-    #[error("the queue pair was dropped, or the card failed, before the request completed")]
+    #[error("its queue was dropped or closed, or the card failed, before the request completed")]
     Cancelled,
     #[error("the card's report of the request cannot be true")]
     BadCompletion,
     #[error("the card reported unknown syndrome {0:#04x}")]
     Unknown(u8),
+}
+
+/// A request that has failed, from [`Completion::check`](crate::Completion::check).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("request {tag} of queue pair {queue_pair:#x}{} failed: {cause}", self.describe_peer())]
+#[non_exhaustive]
+pub struct RequestError {
+    /// Why it failed.
+    pub cause: WorkError,
+    /// The value that it was posted with.
+    pub tag: u64,
+    /// The number of its queue pair.
+    pub queue_pair: u32,
+    /// If the card failed a request of a connected send queue: the LID that it was connected to.
+    pub peer_lid: Option<u16>,
+    /// Likewise, the number of the peer's queue pair.
+    pub peer_queue_pair: Option<u32>,
 }
 
 /// Every buffer of a pool is in use.
@@ -103,6 +120,13 @@ impl WorkError {
             Syndrome::RnrRetryExceeded => Self::ReceiverNotReady,
             Syndrome(code) => Self::Unknown(code),
         }
+    }
+}
+
+impl RequestError {
+    fn describe_peer(&self) -> String {
+        let peer = self.peer_queue_pair.zip(self.peer_lid);
+        peer.map_or_else(String::new, |(qp, lid)| format!(", to queue pair {qp:#x} at LID {lid},"))
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use mthca_firmware_cmds::CommandError;
 
-pub use self::data_path::{PoolEmpty, PostError, Refused, WorkError};
+pub use self::data_path::{PoolEmpty, PostError, Refused, RequestError, WorkError};
 pub use self::poll::PollError;
 pub use self::transfer::{DescriptorError, TransferError};
 use crate::fabric::{Address, RejectReason, Service};
@@ -86,6 +86,8 @@ pub enum Error {
     WrongState { action: &'static str, state: QueuePairState },
     #[error("the queue pair still has {requests} requests whose completions have not been polled")]
     Outstanding { requests: u32 },
+    #[error("the {what} is still in use by {by}")]
+    InUse { what: &'static str, by: &'static str },
     #[error("the {0} belongs to another device")]
     WrongDevice(&'static str),
     #[error("there is no port {port}: the card has {ports}, numbered from 1")]
@@ -130,6 +132,8 @@ pub enum Error {
     #[error(transparent)]
     Work(#[from] WorkError),
     #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
     PoolEmpty(#[from] PoolEmpty),
     #[error(transparent)]
     Transfer(#[from] TransferError),
@@ -141,7 +145,7 @@ pub enum Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
-    /// A command never finished, or one that takes memory back from the card failed.
+    /// A command never finished, or one failed that takes memory back or ends a connection.
     #[error(transparent)]
     Command(CommandError),
     /// Firmware reported an internal error. This is the first non-zero word of its report.

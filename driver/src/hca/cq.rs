@@ -1,6 +1,5 @@
-//! A completion queue on the card, and how events reach the thread that polls it.
+//! A completion queue on the card.
 
-use std::collections::HashMap;
 use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
 
@@ -13,14 +12,12 @@ use mthca_firmware_cmds::commands::{DisableCq, EnableCq, ResizeCq};
 
 use super::doorbell_records::RecordLease;
 use super::queue_memory::QueueMemory;
-use super::tasks::Waiter;
-use super::{Event, Hca, Id, KeyAccess};
+use super::watches::CqWatch;
+use super::{Hca, Id, KeyAccess};
 use crate::error::Result;
-use crate::platform::Signal;
 use crate::platform::sync::lock;
 use crate::ring::Bell;
-use crate::ring::alerts::{Alert, Alerts};
-use crate::ring::arming::{self, Sequence};
+use crate::ring::arming;
 use crate::ring::owned::{ENTRY_SIZE, OwnedRing};
 
 pub struct HardwareCq {
@@ -31,30 +28,6 @@ pub struct HardwareCq {
     memory: Mutex<QueueMemory>,
     id: Id,
     hca: Arc<Hca>,
-}
-
-/// What the service loop knows of a completion queue. It keeps nothing on the card alive.
-#[derive(Default)]
-pub struct CqWatch {
-    pub alerts: Arc<Alerts>,
-    pub waiter: Waiter,
-    sequence: Sequence,
-    /// Made at the first sleep, so that a queue which is only polled takes no descriptor.
-    wake: Mutex<Option<Arc<Signal>>>,
-}
-
-#[derive(Default)]
-pub(super) struct Watches(Mutex<HashMap<u32, Arc<CqWatch>>>);
-
-impl Hca {
-    /// If the card has failed, tells every completion queue and event stream, and returns `true`.
-    pub fn announce_failure(&self) -> bool {
-        let Some(stopped) = self.firmware.stopped() else { return false };
-        let alert = if stopped.cut_off { Alert::CutOff } else { Alert::Failed };
-        lock(&self.watches.0).values().for_each(|watch| watch.alert(alert));
-        self.subscribers.publish(Event::DeviceFatal(stopped.fault));
-        true
-    }
 }
 
 /// A completion or event ring, and the memory and key that it needs.
@@ -130,51 +103,5 @@ impl Drop for HardwareCq {
         // Its last event must not reach the next queue to have this number.
         self.hca.flush_events();
         self.hca.watches.remove(self.number());
-    }
-}
-
-impl CqWatch {
-    /// Raised by every event and alert from now on.
-    pub fn signal(&self) -> Result<Arc<Signal>> {
-        let mut wake = lock(&self.wake);
-        match &*wake {
-            Some(signal) => Ok(Arc::clone(signal)),
-            None => Ok(Arc::clone(wake.insert(Arc::new(Signal::new()?)))),
-        }
-    }
-
-    pub fn wake(&self) {
-        self.waiter.wake();
-        if let Some(signal) = &*lock(&self.wake) {
-            signal.raise();
-        }
-    }
-
-    pub(super) fn completion_event(&self) {
-        self.sequence.advance(|| self.wake());
-    }
-
-    pub(super) fn alert(&self, alert: Alert) {
-        self.alerts.raise(alert);
-        self.wake();
-    }
-}
-
-impl Watches {
-    fn add(&self, number: u32) -> Arc<CqWatch> {
-        let watch = Arc::new(CqWatch::default());
-        lock(&self.0).insert(number, Arc::clone(&watch));
-        watch
-    }
-
-    fn remove(&self, number: u32) {
-        lock(&self.0).remove(&number);
-    }
-
-    /// A queue may be gone by the time its event is read.
-    pub fn with(&self, number: u32, action: impl FnOnce(&CqWatch)) {
-        if let Some(watch) = lock(&self.0).get(&number) {
-            action(watch);
-        }
     }
 }

@@ -4,11 +4,9 @@ use mthca_abi::card::eq::{self, Eqe, EventType, PortEvent, QueueEvent};
 use zerocopy::transmute;
 
 use super::Hca;
-use super::cq::CqWatch;
 use super::event::{Event, QueuePairEvent};
 use crate::error::Fault;
 use crate::platform::sync::lock;
-use crate::ring::alerts::Alert;
 
 const QP_EVENTS: [(EventType, QueuePairEvent); 8] = [
     (EventType::PathMigrated, QueuePairEvent::PathMigrated),
@@ -41,53 +39,53 @@ pub(super) fn routed_kinds(hca: &Hca) -> u64 {
 }
 
 pub(super) fn dispatch(hca: &Hca, eqe: &Eqe) {
+    if follow(hca, eqe).is_none() {
+        tracing::warn!(?eqe, "the card wrote an event that cannot be true");
+        // It may stand in place of any completion queue's.
+        hca.watches.suspect_all();
+        hca.subscribers.publish(Event::EventQueueError { kind: eqe.kind.0 });
+    }
+}
+
+/// Acts on an event, or returns `None` if it cannot be true. Applications index their own tables by
+/// what events name.
+fn follow(hca: &Hca, eqe: &Eqe) -> Option<()> {
     let queue: QueueEvent = transmute!(eqe.data);
     let number = queue.number.value();
-    let unexpected =
-        || tracing::warn!(kind = ?eqe.kind, eqe.subtype, number, "an unexpected event");
+    let srq = || hca.profile.srqs.usable().contains(&number).then_some(number);
     let event = match eqe.kind {
-        EventType::Completion => return hca.watches.with(number, CqWatch::completion_event),
+        EventType::Completion => return hca.watches.completion_event(number),
         EventType::CqError => {
-            hca.watches.with(number, |watch| watch.alert(Alert::Overrun));
+            hca.watches.overrun(number)?;
             Event::CompletionQueueError { number }
         }
         EventType::PortChange => {
             let data: PortEvent = transmute!(eqe.data);
-            match (eqe.subtype, data.port.number()) {
-                (eq::PORT_ACTIVE, port) => Event::PortActive { port },
-                (_, port) => Event::PortDown { port },
+            let port = Some(data.port.number()).filter(|n| (1..=hca.limits.ports).contains(n))?;
+            match eqe.subtype {
+                eq::PORT_ACTIVE => Event::PortActive { port },
+                _ => Event::PortDown { port },
             }
         }
-        EventType::SrqLimit => Event::SharedReceiveQueueLow { number },
-        EventType::SrqFatal => Event::SharedReceiveQueueError { number },
+        EventType::SrqLimit => Event::SharedReceiveQueueLow { number: srq()? },
+        EventType::SrqFatal => Event::SharedReceiveQueueError { number: srq()? },
+        EventType::EccDetected => {
+            tracing::warn!(?eqe, "the card has found an ECC error in its memory");
+            return Some(());
+        }
         // The service loop announces the failure.
         EventType::CardFatal | EventType::EqOverflow => {
             hca.firmware.stop(Fault::Event(eqe.kind.0));
-            return;
+            return Some(());
         }
-        kind => match QP_EVENTS.into_iter().find(|&(known, _)| known == kind) {
-            Some((_, event)) => {
-                if event == QueuePairEvent::LastReceive {
-                    lock(&hca.done_with_srq).insert(number % hca.profile.qps.entries);
-                }
-                Event::QueuePair { number, event }
+        kind => {
+            let (_, event) = QP_EVENTS.into_iter().find(|&(known, _)| known == kind)?;
+            if event == QueuePairEvent::LastReceive {
+                lock(&hca.done_with_srq).insert(number % hca.profile.qps.entries);
             }
-            None => return unexpected(),
-        },
+            Event::QueuePair { number, event }
+        }
     };
-    if is_possible(hca, event) { hca.subscribers.publish(event) } else { unexpected() }
-}
-
-/// Whether the card could have what `event` names. Applications index their own tables by it.
-fn is_possible(hca: &Hca, event: Event) -> bool {
-    match event {
-        Event::PortActive { port } | Event::PortDown { port } => {
-            (1..=hca.limits.ports).contains(&port)
-        }
-        Event::CompletionQueueError { number } => hca.profile.cqs.usable().contains(&number),
-        Event::SharedReceiveQueueLow { number } | Event::SharedReceiveQueueError { number } => {
-            hca.profile.srqs.usable().contains(&number)
-        }
-        _ => true,
-    }
+    hca.subscribers.publish(event);
+    Some(())
 }

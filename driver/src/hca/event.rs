@@ -37,6 +37,10 @@ pub enum Event {
     SharedReceiveQueueLow { number: u32 },
     /// A shared receive queue has failed.
     SharedReceiveQueueError { number: u32 },
+    /// The card wrote an event that cannot be true, with this code for its kind, so a true one may be
+    /// lost. The device goes on working. Until a completion queue has had its next event, whoever
+    /// sleeps on it is woken every 10 ms, and so misses no completion.
+    EventQueueError { kind: u8 },
     /// The card has failed. This is a stream's last event.
     DeviceFatal(Fault),
     /// This many events were dropped here, as the stream was not read.
@@ -152,6 +156,9 @@ impl fmt::Display for Event {
             }
             Self::SharedReceiveQueueError { number } => {
                 write!(f, "shared receive queue {number:#x} has failed")
+            }
+            Self::EventQueueError { kind } => {
+                write!(f, "the card wrote an impossible event of kind {kind:#04x}")
             }
             Self::DeviceFatal(fault) => write!(f, "the card has failed: {fault}"),
             Self::Lost { count } => write!(f, "{count} events were lost"),

@@ -21,6 +21,7 @@ mod queue_memory;
 mod reset;
 mod srq;
 mod tasks;
+mod watches;
 mod window;
 
 use std::collections::HashSet;
@@ -60,6 +61,7 @@ pub struct Hca {
     pub limits: Limits,
     pub doorbells: Doorbells,
     pub subscribers: event::Subscribers,
+    pub watches: watches::Watches,
     pub tasks: Arc<Tasks>,
     intx_pin: u8,
     profile: Profile,
@@ -71,7 +73,6 @@ pub struct Hca {
     /// The indices of queue pairs that have reported their last receive from a shared queue.
     done_with_srq: Mutex<HashSet<u32>>,
     keys: keys::KeyTables,
-    watches: cq::Watches,
     events: Mutex<Option<event_queue::EventReader>>,
     random: Mutex<fastrand::Rng>,
     /// Owns the keys of the event and completion rings.
@@ -129,7 +130,7 @@ impl Hca {
             srqs: IdTable::untagged("shared receive queues", profile.srqs.usable()),
             multicast: multicast::MulticastTable::new(&profile),
             done_with_srq: Mutex::default(),
-            watches: cq::Watches::default(),
+            watches: watches::Watches::default(),
             events: Mutex::default(),
             random: Mutex::new(random),
             records: RecordTable::new(&firmware, &profile),

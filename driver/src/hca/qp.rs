@@ -18,7 +18,7 @@ use super::{Hca, Id, KeyAccess, QueueShape};
 use crate::error::Result;
 use crate::platform::Deadline;
 use crate::platform::sync::lock;
-use crate::ring::inbox::{Queue, QueueId, Requests};
+use crate::ring::inbox::{Peer, Queue, QueueId, Requests};
 use crate::ring::receive::{ReceiveRing, ReceiveWqes};
 use crate::ring::send::SendRing;
 use crate::ring::slots::{self, Slots};
@@ -176,7 +176,14 @@ impl HardwareQp {
     ) -> WorkQueue<R, T> {
         let (producer, consumer) = slots::channel(shape.wqes(), shape.capacity);
         let (id, log_stride) = (QueueId::new(self.number.value(), is_send), shape.stride.ilog2());
-        let polled = Queue { id, base, log_stride, requests: Requests::Own(consumer), annex: None };
+        let polled = Queue {
+            id,
+            base,
+            log_stride,
+            requests: Requests::Own(consumer),
+            annex: None,
+            peer: Peer::default(),
+        };
         WorkQueue { slots: producer.slots(), ring: ring(producer), polled }
     }
 

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::doorbell_records::RecordLease;
 use super::queue_memory::QueueMemory;
 use super::{Hca, Id, KeyAccess, QueueShape};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ring::receive::ReceiveWqes;
 use crate::ring::shared_receive::SharedReceiveRing;
 use crate::ring::shared_slots::SharedProducer;
@@ -22,6 +22,7 @@ use crate::ring::wqe::Annex;
 pub struct HardwareSrq {
     /// Its capacity counts the WQE that always stays unposted.
     pub shape: QueueShape,
+    is_enabled: bool,
     _record: RecordLease,
     _wqes: QueueMemory,
     grhs: Option<QueueMemory>,
@@ -69,7 +70,8 @@ impl HardwareSrq {
             };
             enable(context.as_bytes())?;
         }
-        Ok((Self { shape, _record: record, _wqes: wqes, grhs, id, hca: Arc::clone(hca) }, ring))
+        let hca = Arc::clone(hca);
+        Ok((Self { shape, is_enabled: true, _record: record, _wqes: wqes, grhs, id, hca }, ring))
     }
 
     pub fn number(&self) -> u32 {
@@ -84,11 +86,16 @@ impl HardwareSrq {
         self.hca.firmware.run(&ArmSrq { number: self.number(), limit })
     }
 
-    /// Returns whether the card has provably let go of the queue's requests.
-    pub fn disable(&self) -> bool {
-        let released = self.hca.firmware.reclaim(&DisableSrq { number: self.number() });
-        // Its last event must not be taken for one of the next queue to have this number.
-        self.hca.flush_events();
-        released
+    /// Succeeds if the card has provably let go of the queue's requests. It can be repeated.
+    pub fn disable(&mut self) -> Result<()> {
+        if self.is_enabled {
+            self.is_enabled = !self.hca.firmware.reclaim(&DisableSrq { number: self.number() });
+            // Its last event must not be taken for one of the next queue to have this number.
+            self.hca.flush_events();
+        }
+        match self.hca.firmware.stopped() {
+            Some(stopped) if self.is_enabled => Err(Error::DeviceFailed(stopped.fault)),
+            _ => Ok(()),
+        }
     }
 }

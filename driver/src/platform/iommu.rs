@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::PAGE_SIZE;
@@ -26,6 +27,8 @@ const ADDRESS_LIMIT: u64 = 1 << 62;
 pub struct Iommu {
     platform: Arc<dyn Platform>,
     state: Mutex<State>,
+    /// So that this is reported once.
+    pub has_lacked_huge_pages: AtomicBool,
 }
 
 struct State {
@@ -42,7 +45,7 @@ impl Iommu {
         let usable = usable_ranges(platform.iova_ranges()?, &holes);
         let free = usable.into_iter().map(RangeAllocator::new).collect();
         let state = Mutex::new(State { free, mapped: BTreeMap::new(), revoked: false });
-        Ok(Self { platform, state })
+        Ok(Self { platform, state, has_lacked_huge_pages: AtomicBool::new(false) })
     }
 
     /// Maps whole pages at an address that is aligned to their length, rounded up to a power of

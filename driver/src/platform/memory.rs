@@ -58,7 +58,7 @@ impl DmaMemory {
             Some(shared) => shared
                 .create(len.next_multiple_of(PAGE_SIZE))
                 .and_then(|file| Ok((MmapRaw::map_raw(&file)?, Some((shared, file))))),
-            None => private_pages(len).map(|pages| (pages, None)),
+            None => private_pages(iommu, len).map(|pages| (pages, None)),
         };
         let (pages, file) = allocated.map_err(Error::system("allocate memory for the card"))?;
         // After a fork, copy-on-write would otherwise part this process from the pinned pages.
@@ -226,13 +226,15 @@ impl DmaMemory {
 }
 
 /// Huge ones if the system has any to spare.
-fn private_pages(len: usize) -> io::Result<MmapRaw> {
+fn private_pages(iommu: &Iommu, len: usize) -> io::Result<MmapRaw> {
     let anonymous = |unit: usize| MmapOptions::new().len(len.next_multiple_of(unit)).clone();
     if let Ok(huge) = anonymous(HUGE_PAGE_SIZE).huge(Some(HUGE_PAGE_SIZE.ilog2() as u8)).map_anon()
     {
         return Ok(huge.into());
     }
-    tracing::debug!(len, "no huge pages are free; using ordinary ones");
+    if !iommu.has_lacked_huge_pages.swap(true, Relaxed) {
+        tracing::info!("no huge pages are free, so the card gets ordinary ones");
+    }
     let pages = anonymous(PAGE_SIZE).map_anon()?;
     // Only a hint, which a kernel without transparent huge pages refuses.
     let _ = pages.advise(Advice::HugePage);

@@ -46,7 +46,8 @@ pub struct Polled<T> {
 pub enum Outcome {
     Sent,
     Received(Arrival),
-    Failed(Syndrome),
+    /// With the LID and the queue pair of a connected send queue's peer.
+    Failed(Syndrome, Option<(u16, u32)>),
     Cancelled,
 }
 
@@ -199,14 +200,15 @@ impl<T: Held> CompletionRing<T> {
     }
 
     fn end_any(&mut self, subject: Subject, arrival: Arrival, cqe: Cqe) -> Option<Polled<T>> {
+        let queue = self.queues.get(subject.queue)?;
         let outcome = match (subject.failed, subject.queue.is_send()) {
-            (true, _) => Outcome::Failed(cqe.error().syndrome),
+            (true, _) => Outcome::Failed(cqe.error().syndrome, queue.peer.get()),
             (false, true) => Outcome::Sent,
             (false, false) => Outcome::Received(arrival),
         };
-        let has_successor = self.queues.get(subject.queue).is_some_and(Queue::holds_several);
+        let has_successor = queue.holds_several();
         let polled = self.end(subject, outcome)?;
-        if self.cqes.is_tavor() && has_successor && matches!(polled.outcome, Outcome::Failed(_)) {
+        if self.cqes.is_tavor() && has_successor && matches!(polled.outcome, Outcome::Failed(..)) {
             self.chain =
                 Some(Chain { id: subject.queue, doorbells: cqe.error().doorbell_count.get() });
             self.alerts.raise(Alert::Chain);
@@ -223,6 +225,7 @@ impl<T: Held> CompletionRing<T> {
         let Chain { id, doorbells } = self.chain.as_mut()?;
         let (qp, mut queue) = (id.qp(), self.queues.get(*id));
         let has_successor = queue.as_deref_mut().is_some_and(Queue::holds_several);
+        let peer = queue.as_ref().and_then(|queue| queue.peer.get());
         let reached = |held: &mut T| {
             let left = doorbells.checked_sub(held.starts_batch().into());
             left.inspect(|&left| *doorbells = left).is_some()
@@ -234,7 +237,7 @@ impl<T: Held> CompletionRing<T> {
         if held.is_none() || !has_successor {
             self.end_chain();
         }
-        Some(Polled { held: held?, qp, outcome: Outcome::Failed(Syndrome::Flushed) })
+        Some(Polled { held: held?, qp, outcome: Outcome::Failed(Syndrome::Flushed, peer) })
     }
 
     fn end_chain(&mut self) {
@@ -244,7 +247,7 @@ impl<T: Held> CompletionRing<T> {
 
     fn read_notes(&mut self) {
         let notes = self.inbox.take();
-        if notes.is_empty() {
+        if notes.len() == 0 {
             return;
         }
         let until = self.cqes.ring().position().wrapping_add(self.cqes.ring().pending());

@@ -1,5 +1,8 @@
 //! How a completion queue's poller learns of the work queues that complete on it.
 
+use std::collections::{BTreeMap, btree_map};
+use std::sync::OnceLock;
+
 use super::alerts::{Alert, Alerts};
 use super::shared_slots::SharedSlots;
 use super::slots::Consumer;
@@ -7,7 +10,7 @@ use super::wqe::Annex;
 use crate::platform::sync::{Arc, Mutex, lock};
 
 /// Names the send or the receive queue of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueId(pub(super) u32);
 
 /// The poller's end of a work queue.
@@ -19,7 +22,13 @@ pub struct Queue<T> {
     pub requests: Requests<T>,
     /// Of a UD receive queue.
     pub annex: Option<Annex>,
+    /// Of a send queue.
+    pub peer: Peer,
 }
+
+/// The LID and the number of the queue pair that a queue is connected to, for naming them in errors.
+#[derive(Clone, Default)]
+pub struct Peer(std::sync::Arc<OnceLock<(u16, u32)>>);
 
 pub enum Requests<T> {
     Own(Consumer<T>),
@@ -36,8 +45,15 @@ pub(super) enum Note<T> {
 }
 
 pub struct Inbox<T> {
-    notes: Mutex<Vec<Note<T>>>,
+    unread: Mutex<Unread<T>>,
     pub(super) alerts: Arc<Alerts>,
+}
+
+struct Unread<T> {
+    /// By their turns, so that one can be withdrawn without a search.
+    notes: BTreeMap<u64, Note<T>>,
+    /// The turn of each queue's last `Attach`.
+    attached: BTreeMap<QueueId, u64>,
 }
 
 /// Work queues by their IDs, found without a search.
@@ -65,6 +81,16 @@ impl QueueId {
     }
 }
 
+impl Peer {
+    pub fn set(&self, lid: u16, qp: u32) {
+        self.0.get_or_init(|| (lid, qp));
+    }
+
+    pub(super) fn get(&self) -> Option<(u16, u32)> {
+        self.0.get().copied()
+    }
+}
+
 impl<T> Queue<T> {
     /// The slot of the WQE at `address`. It may be out of range, and just below the ring is `!0`.
     #[inline(always)]
@@ -82,13 +108,14 @@ impl<T> Queue<T> {
 
 impl<T> Inbox<T> {
     pub fn new(alerts: Arc<Alerts>) -> Self {
-        Self { notes: Mutex::new(Vec::new()), alerts }
+        Self { unread: Mutex::new(Unread::new()), alerts }
     }
 
     /// Call this before anything is posted to the queue.
     pub fn attach(&self, queue: Queue<T>) {
-        let mut notes = lock(&self.notes);
-        notes.push(Note::Attach(Box::new(queue)));
+        let (mut unread, id) = (lock(&self.unread), queue.id);
+        let turn = unread.push(Note::Attach(Box::new(queue)));
+        unread.attached.insert(id, turn);
         self.alerts.raise(Alert::Notes);
     }
 
@@ -97,20 +124,31 @@ impl<T> Inbox<T> {
     /// A queue with no request outstanding has no completion that could be mistaken for a later
     /// queue's. It needs no lease, so that nothing of it waits for a poll that may never come.
     pub fn retire(&self, id: QueueId, lease: Option<Lease>) {
-        let mut notes = lock(&self.notes);
-        let unread = notes.iter().rposition(|note| matches!(note, Note::Attach(q) if q.id == id));
-        if let (Some(index), None) = (unread, &lease) {
-            notes.remove(index);
+        let mut unread = lock(&self.unread);
+        if let (Some(turn), None) = (unread.attached.remove(&id), &lease) {
+            unread.notes.remove(&turn);
         } else {
-            notes.push(Note::Retire(id, lease));
+            unread.push(Note::Retire(id, lease));
             self.alerts.raise(Alert::Notes);
         }
     }
 
-    pub(super) fn take(&self) -> Vec<Note<T>> {
-        let mut notes = lock(&self.notes);
+    pub(super) fn take(&self) -> btree_map::IntoValues<u64, Note<T>> {
+        let mut unread = lock(&self.unread);
         self.alerts.lower(Alert::Notes);
-        std::mem::take(&mut notes)
+        std::mem::replace(&mut *unread, Unread::new()).notes.into_values()
+    }
+}
+
+impl<T> Unread<T> {
+    fn new() -> Self {
+        Self { notes: BTreeMap::new(), attached: BTreeMap::new() }
+    }
+
+    fn push(&mut self, note: Note<T>) -> u64 {
+        let turn = self.notes.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.notes.insert(turn, note);
+        turn
     }
 }
 

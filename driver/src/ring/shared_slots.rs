@@ -64,11 +64,16 @@ impl<T> SharedSlots<T> {
         returned.fetch_or(1 << (index % 32), Release);
         Some(value)
     }
+
+    /// For when the card is done with the queue.
+    pub fn take_all(&self) -> impl Iterator<Item = T> {
+        (0..self.slots.len() as u32).filter_map(|index| self.take(index, |_| ()))
+    }
 }
 
 impl<T> Drop for SharedSlots<T> {
     fn drop(&mut self) {
-        (0..self.slots.len() as u32).for_each(|index| drop(self.take(index, |_| ())));
+        self.take_all().for_each(drop);
     }
 }
 

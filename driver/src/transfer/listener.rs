@@ -71,6 +71,7 @@ impl ChannelListener {
                 drop(self.opening.remove(index));
                 match opened {
                     Ok(channel) => return Poll::Ready(Ok(channel)),
+                    Err(error @ Error::Command(_)) => return Poll::Ready(Err(error)),
                     Err(error) => tracing::debug!(%error, "a peer did not open its channel"),
                 }
             }

@@ -1,12 +1,11 @@
 //! The end of a request.
 
-use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::{BthOpcode, Grh};
 use zerocopy::transmute;
 
 use super::posted::{Posted, Transfer};
 use super::{Buffer, BufferList, MemoryWindow, Sender};
-use crate::error::WorkError;
+use crate::error::{RequestError, WorkError};
 use crate::ring::completion::{Outcome, Polled};
 use crate::ring::cqes::Arrival;
 
@@ -19,7 +18,7 @@ pub struct Completion {
     pub tag: u64,
     /// The request's buffers. A receive's are as long as what arrived in them.
     pub buffers: BufferList,
-    /// Whether it succeeded.
+    /// Whether it succeeded. [`check`](Self::check) gives a fuller error.
     pub result: Result<(), WorkError>,
     /// What it was.
     pub kind: CompletionKind,
@@ -33,8 +32,8 @@ pub struct Completion {
     window: Option<MemoryWindow>,
 }
 
-/// Of a datagram, its raw [`Source`] and the sender's queue pair, and otherwise zero. It is one word, as
-/// each field is a store on every poll.
+/// The other queue pair, with a datagram's raw `Source` or the LID that a failed request was for,
+/// and otherwise zero. It is one word, as each field is a store on every poll.
 #[derive(Clone, Copy, Debug)]
 struct Origin(u64);
 
@@ -62,6 +61,20 @@ pub enum CompletionKind {
 }
 
 impl Completion {
+    /// Its [`result`](Self::result), with an error that says which request failed and who the peer was.
+    ///
+    /// # Errors
+    /// If the request failed.
+    #[inline]
+    pub fn check(&self) -> Result<(), RequestError> {
+        let &Self { tag, queue_pair, origin, .. } = self;
+        self.result.map_err(|cause| {
+            let (peer_lid, peer_queue_pair) =
+                origin.parts().map(|(lid, qp)| (lid as u16, qp)).unzip();
+            RequestError { cause, tag, queue_pair, peer_lid, peer_queue_pair }
+        })
+    }
+
     /// The first of its buffers, which for most requests is the only one.
     #[inline]
     pub fn into_buffer(mut self) -> Option<Buffer> {
@@ -78,8 +91,12 @@ impl Completion {
     /// Where a received datagram came from. Its [global route header](Sender::global) is kept with
     /// the buffers, so ask before taking the last of them out.
     pub fn sender(&self) -> Option<Sender> {
-        let (source, remote_qp) = self.origin.parts()?;
-        Some(Sender::new(source, remote_qp, self.buffers.iter().next().map(Buffer::grh)))
+        let (source, remote_qp) = self.origin.parts().filter(|_| self.result.is_ok())?;
+        Some(Sender::new(
+            transmute!(source),
+            remote_qp,
+            self.buffers.iter().next().map(Buffer::grh),
+        ))
     }
 
     /// What the peer's memory held before a successful atomic operation. It is also in the buffer.
@@ -104,7 +121,10 @@ impl Completion {
         match outcome {
             Outcome::Sent => done,
             Outcome::Received(arrival) => done.received(arrival, datagram),
-            Outcome::Failed(syndrome) => done.failed(WorkError::from_syndrome(syndrome)),
+            Outcome::Failed(syndrome, peer) => {
+                let origin = peer.map_or(origin, |(lid, qp)| Origin::new(lid.into(), qp));
+                Self { origin, ..done }.failed(WorkError::from_syndrome(syndrome))
+            }
             Outcome::Cancelled => done.failed(WorkError::Cancelled),
         }
     }
@@ -127,7 +147,7 @@ impl Completion {
         self.len = len;
         self.immediate = operation.has_immediate().then_some(arrival.immediate);
         if datagram {
-            self.origin = Origin::of(arrival);
+            self.origin = Origin::new(arrival.source, arrival.remote_qp);
         }
         self
     }
@@ -148,12 +168,11 @@ impl Origin {
     const IS_SET: u64 = 1 << 63;
 
     #[inline(always)]
-    fn of(arrival: Arrival) -> Self {
-        Self(Self::IS_SET | u64::from(arrival.remote_qp) << 32 | u64::from(arrival.source))
+    fn new(port: u32, qp: u32) -> Self {
+        Self(Self::IS_SET | u64::from(qp) << 32 | u64::from(port))
     }
 
-    fn parts(self) -> Option<(Source, u32)> {
-        let remote_qp = ((self.0 & !Self::IS_SET) >> 32) as u32;
-        (self.0 != 0).then(|| (transmute!(self.0 as u32), remote_qp))
+    fn parts(self) -> Option<(u32, u32)> {
+        (self.0 != 0).then_some((self.0 as u32, ((self.0 & !Self::IS_SET) >> 32) as u32))
     }
 }

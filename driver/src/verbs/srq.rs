@@ -14,18 +14,19 @@ use super::posted::Posted;
 use super::qp::receive_shape;
 use super::receiving::{self, AnyReceiveQueue, Post, ReceiveBatch};
 use super::room::Reservation;
-use super::{Destination, ProtectionDomain, Rc, Transport, Ud};
-use crate::error::{Refused, Result, within};
+use super::{Completion, Destination, ProtectionDomain, Rc, Transport, Ud};
+use crate::error::{Error, Refused, Result, within};
 use crate::hca::{HardwareSrq, QueueShape};
 use crate::platform::sync::lock;
+use crate::ring::completion::{Outcome, Polled};
 use crate::ring::shared_receive::SharedReceiveRing;
 use crate::ring::shared_slots::{SharedProducer, SharedSlots};
 
 /// Receives for any number of queue pairs of transport `T`. Each completes on the completion queue
 /// of the queue pair whose message took it, and those may be polled on different threads.
 ///
-/// The receives that no message took have no completions, even if the card fails. Their buffers are
-/// dropped once this and its queue pairs have been, and their completion queues polled or dropped.
+/// The receives that no message took belong to no completion queue. [`close`](Self::close) gives them
+/// back, also after the card has failed. Dropping the queue drops them, once its queue pairs have gone.
 ///
 /// ```
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -65,9 +66,9 @@ impl ProtectionDomain {
     /// [`Rc`] queue pairs can [share](crate::QueuePairBuilder::shared_receive_queue).
     ///
     /// # Errors
-    /// [`Error::OverLimit`](crate::Error::OverLimit) for a size beyond the card's
-    /// [`Limits`](crate::Limits), [`Error::Exhausted`](crate::Error::Exhausted) if it has no room
-    /// for another, and [`Error::Unsupported`](crate::Error::Unsupported) with old firmware.
+    /// [`Error::OverLimit`] for a size beyond the card's
+    /// [`Limits`](crate::Limits), [`Error::Exhausted`] if it has no room
+    /// for another, and [`Error::Unsupported`] with old firmware.
     pub fn rc_shared_receive_queue(
         &self,
         depth: u32,
@@ -155,7 +156,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// ```
     ///
     /// # Errors
-    /// [`Error::OverLimit`](crate::Error::OverLimit) beyond its depth.
+    /// [`Error::OverLimit`] beyond its depth.
     pub fn arm(&self, limit: u32) -> Result<()> {
         let limit = within("a shared receive queue's low mark", limit, self.depth())?;
         self.shared.hardware.arm(limit as u16)
@@ -174,6 +175,45 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[inline(always)]
     pub fn batch<R>(&mut self, post: impl FnOnce(&mut ReceiveBatch<'_, Self>) -> R) -> R {
         receiving::batch(self, post)
+    }
+
+    /// Destroys the queue, and ends each receive that no message took as
+    /// [`Cancelled`](crate::WorkError::Cancelled). They come in no particular order, and their
+    /// [`queue_pair`](Completion::queue_pair) is 0.
+    ///
+    /// First drop its queue pairs, and then poll their completion queues to the end or drop those.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
+    /// # fn main() -> mthca::Result<()> { set_up!(pd, _port, _cq);
+    /// let mut srq = pd.rc_shared_receive_queue(16, 1)?;
+    /// srq.post(pd.buffer(64)?, 7)?;
+    /// let unused = srq.close()?.pop().unwrap();
+    /// assert_eq!((unused.tag, unused.into_buffer().unwrap().capacity()), (7, 64));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::InUse`] before that, and [`Error::DeviceFailed`] if the card has failed and could
+    /// not be cut off from the buffers. The queue comes back with either.
+    #[allow(clippy::result_large_err, reason = "it is the queue")]
+    pub fn close(mut self) -> Result<Vec<Completion>, Refused<Self, Error>> {
+        if let Err(error) = self.stop() {
+            return Err(Refused::new(error, self));
+        }
+        let cancel = |held| Completion::new(Polled { held, qp: 0, outcome: Outcome::Cancelled });
+        Ok(self.shared.slots.take_all().map(cancel).collect())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        let in_use = |by| Error::InUse { what: "shared receive queue", by };
+        let shared = Arc::get_mut(&mut self.shared).ok_or(in_use("a queue pair or its builder"))?;
+        // Beside `shared` and the ring, pollers hold the slots until they have delivered the last
+        // completion of a queue pair that has gone.
+        if Arc::strong_count(&shared.slots) > 2 {
+            return Err(in_use("a completion queue that has not been polled to its end"));
+        }
+        shared.hardware.disable()
     }
 }
 
@@ -207,7 +247,7 @@ impl Drop for SharedSrq {
     fn drop(&mut self) {
         // Leaked unless the card is seen to let go, and so also by a panic on the way.
         let posted = ManuallyDrop::new(Arc::clone(&self.slots));
-        if self.hardware.disable() {
+        if self.hardware.disable().is_ok() {
             drop(ManuallyDrop::into_inner(posted));
         } else {
             tracing::error!("leaking the buffers of a shared receive queue that cannot be stopped");

@@ -59,12 +59,37 @@ fn under_traffic_there_is_one_event_and_every_buffer_comes_back() {
             ended.sort_by_key(|(tag, _)| *tag >= 100);
             let end = |tag| (tag, if tag < 8 { Ok(()) } else { Err(WorkError::Cancelled) });
             assert_eq!(ended, (0..17).chain(100..116).map(end).collect::<Vec<_>>());
-            drop(srq);
+            assert_eq!(cancelled_tags(srq.close().unwrap()), Vec::from_iter(0..8));
             assert_eq!(free_buffers(&mut pool), 64);
             assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(cause)) if cause == fault));
 
             drop((a, b, cards, events, pool));
             works_again(fabric);
+        });
+    }
+}
+
+#[test]
+fn each_shared_receive_comes_back_once_from_its_completion_queue_or_from_the_close() {
+    for (model, (fail, fault)) in GENERATIONS.into_iter().flat_map(|m| FAILURES.map(|f| (m, f))) {
+        Trial::new(model, seed()).named(fault).run(|fabric| {
+            let cards = Cards::open(fabric);
+            let pd = cards.b.protection_domain().unwrap();
+            let mut srq = pd.rc_shared_receive_queue(8, 1).unwrap();
+            (0..8)
+                .for_each(|tag| srq.post(pd.register(vec![tag; 4]).unwrap(), tag.into()).unwrap());
+            let (mut a, mut b) = sharing(&cards, &pd, &srq);
+            (0..3).for_each(|tag| a.tx.send_inline(b"ping", tag).unwrap());
+            fabric.advance(A_WHILE);
+            fail(&card(fabric, 1));
+            fabric.advance(Duration::from_secs(2));
+
+            drop((b.tx, b.rx));
+            let mut received = Vec::new();
+            let last = b.cq.poll_each(99, |done| received.push((done.tag, bytes(&done))));
+            assert_eq!(last, Err(PollError::DeviceFailed));
+            assert_eq!(received, [0, 1, 2].map(|tag| (tag, b"ping".to_vec())));
+            assert_eq!(cancelled_tags(srq.close().unwrap()), Vec::from_iter(3..8));
         });
     }
 }
@@ -175,11 +200,14 @@ fn posted_buffers_never_come_back_if_a_failed_card_cannot_be_cut_off() {
     for model in GENERATIONS {
         Trial::new(model, seed()).with_leak().run(|fabric| {
             let (mut a, _b) = Cards::open(fabric).connect();
-            let mut pool = a.pd.buffer_pool(2, 8).unwrap();
+            let mut pool = a.pd.buffer_pool(3, 8).unwrap();
             a.rx.post(pool.take().unwrap(), 1).unwrap();
+            let mut srq = a.pd.rc_shared_receive_queue(1, 1).unwrap();
+            srq.post(pool.take().unwrap(), 2).unwrap();
             card(fabric, 0).plan_fault(CardFault::UnmappingFails, 0);
             card(fabric, 0).raise_fatal_error();
             assert!(matches!(a.cq.wait(TIMEOUT), Err(Error::Poll(PollError::DeviceFailed))));
+            assert!(matches!(srq.close().unwrap_err().error, Error::DeviceFailed(_)));
             drop((a.tx, a.rx, a.cq));
             assert_eq!(free_buffers(&mut pool), 1);
         });

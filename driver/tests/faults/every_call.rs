@@ -11,7 +11,7 @@ use crate::trial::{GENERATIONS, Trial, seed};
 
 /// Runs `test` with 0 occasions to skip, then 1 and so on, for as long as it says that its fault has
 /// happened.
-fn sweep(model: Model, fault: CardFault, at_least: usize, test: impl Fn(&Fabric, u64) -> bool) {
+pub fn sweep(model: Model, fault: CardFault, at_least: usize, test: impl Fn(&Fabric, u64) -> bool) {
     let strikes = |&skip: &u64| {
         Trial::new(model, seed()).named((fault, skip)).run(|fabric| test(fabric, skip))
     };
@@ -58,7 +58,7 @@ fn keeps_memory(fault: Fault) -> bool {
     matches!(fault, Fault::Command(error) if taking_back.contains(&error.command))
 }
 
-fn command_failure(error: &Error) -> Option<CommandFailure> {
+pub fn command_failure(error: &Error) -> Option<CommandFailure> {
     match error {
         Error::Command(error) | Error::DeviceFailed(Fault::Command(error)) => Some(error.failure),
         _ => None,

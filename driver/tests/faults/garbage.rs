@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use mthca::sim::{CardFault, Fabric, Model};
-use mthca::{CompletionQueue, Device, Error, Event, Path, PollError, Request, Result, access};
+use mthca::sim::{CardFault, Fabric, Fate, Model};
+use mthca::{
+    CompletionQueue, Device, Error, Event, Path, PollError, Request, Result, Wake, access,
+};
 
 use crate::life::Life;
 use crate::support::*;
@@ -108,18 +110,53 @@ fn is_possible(device: &Device, event: Event) -> bool {
     }
 }
 
+/// The message is held up, so that it arrives while its receiver sleeps.
+fn wakes_the_receiver(fabric: &Fabric, from: &mut End, to: &mut End) {
+    to.post_receive(8, 1);
+    fabric.intercept_packets(|_| Fate::Delay(Duration::from_millis(1)));
+    from.tx.send_inline(b"hello", 2).unwrap();
+    let start = fabric.now();
+    to.succeeds(1);
+    let slept = fabric.now() - start;
+    assert!(slept < Duration::from_millis(50), "{slept:?} of virtual time");
+    from.succeeds(2);
+    fabric.intercept_packets(|_| Fate::Deliver);
+}
+
+#[test]
+fn an_impossible_event_is_reported_and_no_sleeper_misses_a_completion() {
+    let reported = with_seeds(|fabric, _| {
+        let cards = Cards::open(fabric);
+        let mut events = cards.a.events().unwrap();
+        let garble = |_| {
+            let (mut a, mut b) = cards.connect();
+            assert!(a.cq.poll_or_arm(Wake::Any).unwrap().is_none());
+            card(fabric, 0).plan_fault(CardFault::GarbledEvent, 0);
+            a.post_receive(8, 1);
+            b.tx.send_inline(b"hello", 2).unwrap();
+            let heard: Vec<_> =
+                std::iter::from_fn(|| events.wait(Duration::from_millis(20))).collect();
+            let is_reported = heard.iter().any(|e| matches!(e, Event::EventQueueError { .. }));
+            // Even an event that is believed keeps nobody from a completion.
+            assert_eq!(a.cq.wait(A_WHILE).unwrap().unwrap().tag, 1);
+            if is_reported {
+                b.succeeds(2);
+                (0..3).for_each(|_| wakes_the_receiver(fabric, &mut b, &mut a));
+            }
+            // Garbage can also pass for a fatal event.
+            (!matches!(heard[..], [.., Event::DeviceFatal(_)])).then_some(usize::from(is_reported))
+        };
+        (0..20).map_while(garble).sum()
+    });
+    println!("{reported} garbled completion events were reported");
+    assert!(reported > 0);
+}
+
 #[test]
 fn a_garbled_event_names_nothing_that_the_card_lacks() {
-    let dropped = with_seeds(|fabric, rng| {
+    let reported = with_seeds(|fabric, rng| {
         let cards = Cards::open(fabric);
-        let ((mut a, mut b), mut events) = (cards.connect(), cards.a.events().unwrap());
-        // A lost event keeps a waiter until its timeout, but not from its completion.
-        a.post_receive(8, 1);
-        card(fabric, 0).plan_fault(CardFault::GarbledEvent, 0);
-        b.tx.send_inline(b"hello", 2).unwrap();
-        let done = a.cq.wait(A_WHILE).map(|done| done.map(|done| done.tag));
-        assert!(matches!(done, Ok(Some(1)) | Err(Error::Poll(PollError::Overrun))), "{done:?}");
-
+        let ((a, _b), mut events) = (cards.connect(), cards.a.events().unwrap());
         let mut heard = Vec::new();
         for _ in 0..200 {
             card(fabric, 0).plan_fault(CardFault::GarbledEvent, 0);
@@ -134,8 +171,10 @@ fn a_garbled_event_names_nothing_that_the_card_lacks() {
             }
         }
         heard.iter().for_each(|&event| assert!(is_possible(&cards.a, event), "{event:?}"));
-        log().matches("an unexpected event").count()
+        let errors = heard.iter().filter(|e| matches!(e, Event::EventQueueError { .. })).count();
+        assert_eq!(log().matches("an event that cannot be true").count(), errors);
+        errors
     });
-    println!("{dropped} events were dropped with a warning");
-    assert!(dropped > 0);
+    println!("{reported} events were reported as impossible");
+    assert!(reported > 0);
 }

@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::net::Ipv6Addr;
+use std::ptr;
+use std::sync::atomic::AtomicU8;
 
 use mthca::sim::{Card, Usage};
 use mthca::{Device, Endpoint, Error, Path, ProtectionDomain, Result, access};
@@ -14,7 +16,7 @@ type Maker = fn(&Device, &ProtectionDomain) -> Result<Object>;
 /// Large enough for a DMA mapping of its own.
 const LARGE: usize = (1 << 20) + 1;
 
-const MAKERS: [Maker; 10] = [
+const MAKERS: [Maker; 12] = [
     |_, pd| keep((pd.buffer(8)?, pd.buffer_pool(4, 8)?)),
     |_, pd| keep(pd.region(LARGE, access::Windows)?),
     |_, pd| {
@@ -24,6 +26,14 @@ const MAKERS: [Maker; 10] = [
         };
         keep(pd.register(b"mine".to_vec()).map_err(refused)?)
     },
+    |_, pd| {
+        let refused = |refused: mthca::Refused<Vec<u8>, Error>| {
+            assert_eq!(refused.returned, b"theirs");
+            refused.error
+        };
+        keep(pd.register_region(b"theirs".to_vec(), access::ReadWrite).map_err(refused)?)
+    },
+    |_, pd| cache(pd),
     |_, pd| keep(pd.window()?),
     |_, pd| keep(pd.expose(pd.buffer(8)?, access::Write)?),
     |device, _| {
@@ -68,6 +78,22 @@ const MAKERS: [Maker; 10] = [
         ))
     },
 ];
+
+/// Misses, an eviction, a hit and an invalidation. With more room, it would meet a failed mapping by
+/// evicting and trying again.
+#[allow(unsafe_code)]
+fn cache(pd: &ProtectionDomain) -> Result<Object> {
+    static PAGES: [AtomicU8; 16 << 12] = [const { AtomicU8::new(0) }; 16 << 12];
+    let byte = |page: usize| ptr::slice_from_raw_parts_mut(PAGES[page << 12].as_ptr(), 1);
+    let mut cache = pd.registration_cache(1 << 12);
+    for page in [0, 2, 2] {
+        // SAFETY: the memory is static, and nothing reads or writes it.
+        unsafe { cache.destination(byte(page)) }?;
+    }
+    cache.invalidate(byte(2));
+    // SAFETY: likewise.
+    keep((unsafe { cache.source(byte(6)) }?, cache))
+}
 
 fn keep(object: impl Any) -> Result<Object> {
     Ok(Box::new(object))

@@ -4,6 +4,7 @@
 mod support;
 
 mod card_failure;
+mod channels;
 mod every_call;
 mod garbage;
 mod life;

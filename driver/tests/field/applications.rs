@@ -31,13 +31,20 @@ fn a_late_receive_fails_a_send_without_retries_and_gets_it_once_with_endless_one
 }
 
 #[test]
-fn a_cut_link_gives_one_error_that_leads_to_the_peer_and_then_flushes() {
+fn a_cut_link_gives_one_error_that_names_the_queue_pair_and_its_peer_and_then_flushes() {
     stepped(|fabric| {
         let (mut a, b) = Cards::open(fabric).connect();
         let (region, peer) = (b.pd.region(1, access::Write).unwrap(), (b.lid(), b.tx.queue_pair()));
         fabric.set_cable(0, 1, false).unwrap();
         (0..8).for_each(|tag| a.tx.write(a.buffer(b"x"), region.remote(), tag).unwrap());
-        assert_eq!(a.fails(0, WorkError::RetryExceeded).queue_pair, a.tx.queue_pair());
+        let failed = a.fails(0, WorkError::RetryExceeded);
+        let (error, own) = (failed.check().unwrap_err(), a.tx.queue_pair());
+        assert_eq!(
+            (error.queue_pair, error.peer_lid.zip(error.peer_queue_pair)),
+            (own, Some(peer))
+        );
+        let names = format!("queue pair {own:#x}, to queue pair {:#x} at LID {}", peer.1, peer.0);
+        assert!(error.to_string().contains(&names) && failed.sender().is_none(), "{error}");
         let info = a.tx.query().unwrap();
         assert_eq!((info.peer_lid, info.peer_queue_pair), peer);
         (1..8).for_each(|tag| assert_eq!(bytes(&a.fails(tag, WorkError::Flushed)), b"x"));

@@ -60,15 +60,20 @@ fn without_enough_huge_pages_memory_is_ordinary_says_so_and_has_no_file() {
     let free = line_of("/proc/meminfo", &|line| line.starts_with("HugePages_Free"));
     let free: usize = free.split_whitespace().last().unwrap().parse().unwrap();
     stepped(|fabric| {
-        // Opened first: tracing could switch off a message that another thread came to earlier.
-        let pd = Cards::open(fabric).a.protection_domain().unwrap();
+        // Run once first: tracing could switch off a message that another thread came to earlier.
+        let allocate = || {
+            let pd = Cards::open(fabric).a.protection_domain().unwrap();
+            [(); 2].map(|()| pd.region((free + 1) << 21, access::Read).unwrap())
+        };
+        drop(allocate());
         let log = tempfile::NamedTempFile::new().unwrap();
         let logger = tracing_subscriber::fmt()
-            .with_max_level(tracing::Level::DEBUG)
+            .with_max_level(tracing::Level::INFO)
             .with_writer(log.reopen().unwrap());
-        let allocate = || pd.region((free + 1) << 21, access::Read).unwrap();
-        let region = tracing::subscriber::with_default(logger.finish(), allocate);
-        assert!(fs::read_to_string(log).unwrap().contains("no huge pages are free"));
+        let [region, _] = tracing::subscriber::with_default(logger.finish(), allocate);
+        // Once for each card. Tavor also has mailboxes of their own while it starts.
+        let reports = fs::read_to_string(log).unwrap().matches("no huge pages are free").count();
+        assert!((1..=4).contains(&reports), "{reports}");
 
         let mapping = line_of("/proc/self/maps", &|line| {
             let mut ends =

@@ -273,6 +273,17 @@ pub fn bytes(done: &Completion) -> Vec<u8> {
     done.buffers.iter().map(|buffer| &buffer[..]).collect::<Vec<_>>().concat()
 }
 
+/// In order. Each request must have been cancelled, and have its buffer.
+pub fn cancelled_tags(ended: Vec<Completion>) -> Vec<u64> {
+    let tag = |done: Completion| {
+        assert_eq!((done.result, done.buffers.iter().count()), (Err(WorkError::Cancelled), 1));
+        done.tag
+    };
+    let mut tags: Vec<u64> = ended.into_iter().map(tag).collect();
+    tags.sort_unstable();
+    tags
+}
+
 pub fn noise(len: usize, seed: u64) -> Vec<u8> {
     let mut data = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut data);

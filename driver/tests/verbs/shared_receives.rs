@@ -144,3 +144,31 @@ fn sizes_up_to_the_limits_work_and_others_are_refused() {
         assert!(matches!(builder.shared_receive_queue(&srq).build(), Err(Error::Invalid(_))));
     });
 }
+
+#[test]
+fn closing_waits_for_queue_pairs_and_their_completions_and_gives_the_rest_back() {
+    on_cards(|cards| {
+        let pd = cards.b.protection_domain().unwrap();
+        let mut srq = pd.rc_shared_receive_queue(4, 1).unwrap();
+        (0..4).for_each(|tag| srq.post(pd.buffer(8).unwrap(), tag).unwrap());
+        let (mut a, End { tx, rx, mut cq, .. }) = sharing(cards, &pd, &srq);
+        a.tx.send_inline(b"ping", 9).unwrap();
+        a.succeeds(9);
+        let refused = |srq: mthca::SharedReceiveQueue<_>, user| {
+            let mthca::Refused { error, returned, .. } = srq.close().unwrap_err();
+            assert!(
+                matches!(error, mthca::Error::InUse { by, .. } if by.contains(user)),
+                "{error}"
+            );
+            returned
+        };
+
+        let srq = refused(srq, "queue pair");
+        drop((tx, rx));
+        let srq = refused(srq, "completion queue");
+        let received = cq.poll().unwrap().unwrap();
+        assert_eq!((received.tag, bytes(&received)), (0, b"ping".to_vec()));
+        assert!(cq.poll().unwrap().is_none());
+        assert_eq!(cancelled_tags(srq.close().unwrap()), [1, 2, 3]);
+    });
+}

@@ -42,6 +42,19 @@ fn a_destroyed_queue_delivers_its_completions_and_cancels_the_rest() {
     }
 }
 
+/// Tavor's index gets there by a resize, in the driver's field tests.
+#[test]
+fn a_queue_is_destroyed_alike_where_the_consumer_index_wraps() {
+    for shape in shapes(OWN, 2).filter(|shape| shape.generation == Generation::MemFree) {
+        for first_index in [u32::MAX, u32::MAX - 1, i32::MAX as u32] {
+            let shape = Shape { first_index, ..shape };
+            check(1, move || destroy(shape, Card::run).assert_ended(&[End::Done, End::Cancelled]));
+            let run_both = |card: &mut Card| (0..2).for_each(|_| card.run());
+            check(1, move || destroy(shape, run_both).assert_ended(&[End::Done; 2]));
+        }
+    }
+}
+
 #[test]
 fn a_queue_destroyed_in_a_failed_chain_returns_each_request_once() {
     for shape in shapes(OWN, 2).filter(|shape| shape.generation == Generation::Tavor) {

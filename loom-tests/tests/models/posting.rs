@@ -1,7 +1,7 @@
 //! The send, receive and shared receive rings, with the poster, the poller and the card as threads.
 
 use mthca_abi::card::wqe::MIN_STRIDE;
-use mthca_loom_tests::card::{Way, WorkQueue};
+use mthca_loom_tests::card::{Card, Way, WorkQueue};
 use mthca_loom_tests::host::{End, Poller};
 use mthca_loom_tests::rig::{EVERY_KIND, Generation, Kind, Rig, Shape, Slots, finish, shapes};
 use mthca_loom_tests::ring::inbox::Requests;
@@ -44,6 +44,31 @@ fn a_request_is_whole_and_has_its_slot_when_its_link_shows() {
     shapes(EVERY_KIND, 3)
         .filter(|shape| shape.generation == Generation::Tavor || shape.kind == Kind::Send)
         .for_each(|shape| two_requests(shape, WorkQueue::follow_link));
+}
+
+/// Its last WQE is also the one before its first.
+#[test]
+fn a_batch_that_fills_tavors_receive_ring_links_to_no_third_request() {
+    for shape in shapes(&[Kind::Receive], 2).filter(|shape| shape.generation == Generation::Tavor) {
+        check(3, move || {
+            let Rig { mut poster, mut poller, card, .. } = Rig::after(shape, 1);
+            let run_to_the_end = |card: &mut Card| {
+                if let Some(first) = card.queue.run() {
+                    card.cq.push(first);
+                    card.cq.push(card.queue.follow_link().expect("a link to the second"));
+                    assert!(card.queue.follow_link().is_none());
+                }
+            };
+            let card = repeat(card, 1, run_to_the_end);
+            poster.post(2);
+            let mut card = card.join().unwrap();
+            poller.poll();
+            sometimes("the card runs it during the race", poller.ended.len() == 2);
+            run_to_the_end(&mut card);
+            (0..2).for_each(|_| poller.poll());
+            poller.assert_ended(&[End::Done; 3]);
+        });
+    }
 }
 
 /// The queue is full and its request is complete, so the poller and the poster race for its room.

@@ -214,6 +214,11 @@ impl Fabric {
         self.runner.advance(duration, false);
     }
 
+    /// The time since it was built, which on a stepped fabric is virtual.
+    pub fn now(&self) -> Duration {
+        self.runner.now()
+    }
+
     /// Plugs in or pulls the cable at a port of a card. Every cable starts plugged in.
     pub fn set_cable(&self, card: usize, port: u8, plugged: bool) -> Result<(), CableError> {
         self.runner.operate(|world| world.cables.at(card, port).map(|at| at.plugged = plugged))

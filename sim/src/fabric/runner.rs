@@ -227,6 +227,10 @@ impl Runner {
         result
     }
 
+    pub fn now(&self) -> Duration {
+        if self.is_stepped() { self.lock().now } else { self.shared.started.elapsed() }
+    }
+
     pub fn clock(&self, card: usize) -> Duration {
         let state = self.lock();
         match self.thread {

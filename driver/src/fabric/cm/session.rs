@@ -234,11 +234,8 @@ impl Session {
         self.state = State::Over;
     }
 
-    /// Flushes its requests. A card that refuses has failed, which does the same.
     pub fn stop_queue_pair(&mut self) {
-        if let Some(Err(error)) = self.wiring.take().map(|wiring| wiring.fail()) {
-            tracing::warn!(%error, "cannot stop the queue pair of a connection");
-        }
+        self.wiring.take().inspect(Wiring::fail);
     }
 
     pub fn abandon(&mut self, local: &mut LocalPort) {

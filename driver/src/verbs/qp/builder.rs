@@ -184,6 +184,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             pkey_index,
             qkey,
             groups,
+            peer: Default::default(),
             tie: Mutex::default(),
             queues,
             srq,

@@ -13,7 +13,7 @@ use super::{Capacity, QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, Result};
 use crate::hca::HardwareQp;
 use crate::platform::sync::lock;
-use crate::ring::inbox::{Lease, Queue, QueueId, Requests};
+use crate::ring::inbox::{Lease, Peer, Queue, QueueId, Requests};
 use crate::ring::slots::Slots;
 use crate::verbs::cq::SharedCq;
 use crate::verbs::posted::Posted;
@@ -30,6 +30,7 @@ pub struct SharedQp {
     pub pkey_index: u8,
     pub qkey: u32,
     pub groups: Arc<Attachments>,
+    pub peer: Peer,
     /// What the connection manager has tied to it.
     pub tie: Mutex<Option<Box<dyn Send>>>,
     /// The send and the receive queue.
@@ -96,6 +97,7 @@ impl SharedQp {
             receive.polled.log_stride = srq.hardware.shape.stride.ilog2();
             receive.polled.annex = srq.hardware.annex();
         }
+        self.peer = send.polled.peer.clone();
         self.queues[0].attach(send.polled, Some(send.slots));
         self.queues[1].attach(receive.polled, self.srq.is_none().then_some(receive.slots));
         let psn = psn.unwrap_or_else(|| self.domain.hca().random() & Number::MASK);

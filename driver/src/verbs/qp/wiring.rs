@@ -9,8 +9,9 @@ use mthca_firmware_cmds::commands::{QueryQp, Transition};
 
 use super::options::Terms;
 use super::shared::SharedQp;
-use crate::error::{Error, Result, within};
+use crate::error::{Error, Fault, Result, within};
 use crate::hca::{Hca, Limits};
+use crate::ring::inbox::Peer;
 use crate::verbs::{Path, Port};
 
 pub(super) const REMOTE_ACCESS: Optional =
@@ -38,6 +39,7 @@ pub struct Wiring {
     pub shares_receives: bool,
     /// Each transition carries these fields and its own, as with Linux.
     context: QpContext,
+    peer: Peer,
     hca: Arc<Hca>,
 }
 
@@ -57,6 +59,7 @@ impl Wiring {
             is_reliable: shared.context.flags.service() == Service::Rc,
             shares_receives: shared.srq.is_some(),
             context: shared.context,
+            peer: shared.peer.clone(),
             hca: Arc::clone(shared.domain.hca()),
         }
     }
@@ -88,7 +91,9 @@ impl Wiring {
             }
             optional |= WHEN_RECEIVING;
         }
-        self.hca.modify_qp(self.number, Transition::StartReceiving, &context, optional)
+        self.hca.modify_qp(self.number, Transition::StartReceiving, &context, optional)?;
+        self.peer.set(remote.path.lid, remote.queue_pair);
+        Ok(())
     }
 
     pub fn start_sending(&self, psn: u32, terms: &Terms) -> Result<()> {
@@ -114,8 +119,14 @@ impl Wiring {
         queried.is_ok_and(|queried| queried.context.flags.state() == QpState::Error)
     }
 
-    pub fn fail(&self) -> Result<()> {
-        self.hca.modify_qp(self.number, Transition::Fail, &self.context, Optional::empty())
+    /// Flushes its requests, or failing that stops the card, which ends them too. Nobody is there to
+    /// try again, and whoever waits for one would wait for ever.
+    pub fn fail(&self) {
+        let failed =
+            self.hca.modify_qp(self.number, Transition::Fail, &self.context, Optional::empty());
+        if let Err(Error::Command(error)) = failed {
+            self.hca.firmware.stop(Fault::Command(error));
+        }
     }
 }
 
