@@ -32,7 +32,7 @@ pub enum Error {
     NoSuchDevice(String),
     #[error("PCI device {vendor:04x}:{device:04x} is not an InfiniHost card")]
     NotInfiniHost { vendor: u16, device: u16 },
-    #[error("the card (device {0:04x}) is in flash-recovery mode and needs its firmware burnt")]
+    #[error("the card (device {0:04x}) is in flash-recovery mode; mstflint must burn its firmware")]
     RecoveryMode(u16),
     #[error("this card or its firmware does not support {0}")]
     Unsupported(&'static str),

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 use std::process::Command;
 
-use super::{CONTAINER, Card, Host, Subject, VFIO_PCI, group_node, names_in};
+use super::{CONTAINER, Card, Finding, Host, Subject, VFIO_PCI};
 use crate::error::{Error, Result};
 
 const KERNEL_DRIVER: &str = "ib_mthca";
@@ -57,8 +57,8 @@ impl Card {
             actions.extend(self.detachment());
             actions.push(Action::AttachToVfio);
         }
-        if let Some((user, group)) = user.zip(self.iommu_group()) {
-            let (id, node) = (self.host.user_id(user)?, group_node(group));
+        if let Some((user, node)) = user.zip(self.group_node()) {
+            let id = self.host.user_id(user)?;
             let file = |node: &str| fs::metadata(self.host.path(node));
             if file(CONTAINER).is_ok_and(|file| file.mode() & CONTAINER_MODE != CONTAINER_MODE) {
                 actions.push(Action::ShareContainer);
@@ -80,11 +80,11 @@ impl Card {
             actions.push(Action::Release);
         }
         if self.is_bound() {
-            let usage = self.iommu_group().and_then(|group| self.check_use(group));
-            usage.map(|finding| finding.into_result()).transpose()?;
+            self.check_use().map(Finding::into_result).transpose()?;
             actions.extend(self.detachment());
         }
-        if self.is_bound() || self.driver().is_none() {
+        // ib_mthca does not take a card in flash-recovery mode.
+        if self.model.is_ok() && (self.is_bound() || self.driver().is_none()) {
             actions.push(Action::AttachToKernel);
         }
         Ok(self.steps(actions))
@@ -95,8 +95,7 @@ impl Card {
     }
 
     fn detachment(&self) -> Option<Action> {
-        let interfaces = ["infiniband", "net"].map(|class| names_in(&self.path().join(class)));
-        Some(Action::Detach { driver: self.driver()?, interfaces: interfaces.concat() })
+        Some(Action::Detach { driver: self.driver()?, interfaces: self.interfaces() })
     }
 
     fn set_override(&self, driver: &str) -> io::Result<()> {
@@ -199,7 +198,7 @@ impl fmt::Display for Step {
             }
             Action::AttachToVfio => write!(f, "attach {card} to {VFIO_PCI}"),
             Action::AttachToKernel => write!(f, "load {KERNEL_DRIVER} and offer it {card}"),
-            Action::ShareContainer => write!(f, "let every user open /{CONTAINER}"),
+            Action::ShareContainer => write!(f, "let every user open {CONTAINER}"),
             Action::Give { node, user, .. } => write!(f, "give {node} to {user}"),
         }
     }

@@ -1,20 +1,13 @@
 //! What keeps a card from being opened.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::io::ErrorKind;
 
-use super::{
-    CONTAINER, Card, Finding, Host, Subject, VFIO_PCI, addresses_in, group_node, names_in,
-    read_trimmed,
-};
+use super::{Card, Finding, Host, Subject, VFIO_PCI};
 use crate::error::{Error, Result};
 
 /// The most that opening a card pins with the default options, in KiB.
 const PINNED_BY_OPEN: u64 = 32 << 10;
 const CAP_IPC_LOCK: u64 = 1 << 14;
-const BRIDGE_CLASS: &str = "0x0604";
 const ENABLE_IOMMU: &str = "enable VT-d or AMD-Vi in the BIOS, add intel_iommu=on to the kernel \
                             command line on an Intel machine, and reboot";
 
@@ -24,14 +17,14 @@ impl Card {
     pub fn check(&self) -> Vec<Finding> {
         let host = &self.host;
         let mut findings = vec![self.check_mode(), self.check_iommu()];
-        let group = self.iommu_group().filter(|&group| !self.is_unconfined(group));
-        findings.extend(group.map(|_| host.check_interrupt_remapping()));
+        let node = self.iommu_group().and(self.group_node());
+        findings.extend(node.is_some().then(|| host.check_interrupt_remapping()));
         findings.extend([host.check_modules(), self.check_driver()]);
-        if let Some(group) = group {
+        if let Some(node) = node {
             findings.push(self.check_group());
             if self.is_bound() {
-                findings.push(self.check_permissions(group));
-                findings.extend(self.check_use(group));
+                findings.push(self.check_permissions(&node));
+                findings.extend(self.check_use());
             }
         }
         findings.extend([host.check_locked_memory(), host.check_huge_pages()]);
@@ -51,6 +44,7 @@ impl Card {
             Error::Pin { cause, .. } if cause.kind() == ErrorKind::OutOfMemory => {
                 vec![self.host.check_locked_memory()]
             }
+            Error::Busy if self.sharing().is_some() => Vec::from_iter(self.check_use()),
             Error::System { .. } => {
                 let is_suspect = |finding: &Finding| {
                     !matches!(finding.subject, Subject::LockedMemory | Subject::InUse)
@@ -62,7 +56,7 @@ impl Card {
         suspects.into_iter().find_map(|finding| finding.into_result().err()).unwrap_or(error)
     }
 
-    fn bind_command(&self) -> String {
+    pub(super) fn bind_command(&self) -> String {
         format!("sudo mthca bind {} --user $USER", self.address)
     }
 
@@ -71,26 +65,26 @@ impl Card {
             Ok(model) => Subject::Card.passed(format!("{} ({model})", model.part_number())),
             Err(error) => Subject::Card.failed(
                 error.to_string(),
-                format!("sudo mstflint -d {} -i IMAGE burn, and reboot", self.address),
+                format!(
+                    "sudo mstflint -d {} -i IMAGE burn, and reboot; a blank flash also needs -nofs \
+                     and -guid GUID",
+                    self.address
+                ),
             ),
         }
     }
 
-    /// In no-IOMMU mode VFIO makes up a group, which protects nothing.
-    fn is_unconfined(&self, group: u32) -> bool {
-        self.attribute("iommu_group/name").as_deref() == Some("vfio-noiommu")
-            || self.host.path(&format!("dev/vfio/noiommu-{group}")).exists()
-    }
-
     pub(super) fn check_iommu(&self) -> Finding {
+        if let Some(group) = self.iommu_group() {
+            return Subject::Iommu.passed(format!("the card is in group {group}"));
+        }
         let address = self.address;
-        let detail = match self.iommu_group() {
+        let detail = match self.group_node() {
             None => format!("{address} is in no IOMMU group, so the IOMMU is off or absent"),
-            Some(group) if self.is_unconfined(group) => format!(
-                "{address} is in VFIO's no-IOMMU mode (/dev/vfio/noiommu-{group}), which cannot \
-                 map memory for the card or keep it out of the rest"
+            Some(node) => format!(
+                "{address} is in VFIO's no-IOMMU mode ({node}), which cannot map memory for the \
+                 card or keep it out of the rest"
             ),
-            Some(group) => return Subject::Iommu.passed(format!("the card is in group {group}")),
         };
         Subject::Iommu.failed(detail, ENABLE_IOMMU)
     }
@@ -103,89 +97,9 @@ impl Card {
         let detail = format!("{} must be bound to vfio-pci, but has {driver}", self.address);
         Subject::Driver.failed(detail, self.bind_command())
     }
-
-    fn check_group(&self) -> Finding {
-        let (mut holders, mut commands) = (Vec::new(), Vec::new());
-        for member in addresses_in(&self.path().join("iommu_group/devices")) {
-            let Some(driver) = self.host.driver_of(member) else { continue };
-            let class = read_trimmed(&self.host.device(member).join("class")).unwrap_or_default();
-            let is_harmless =
-                class.starts_with(BRIDGE_CLASS) || driver == "pci-stub" || driver.contains("vfio");
-            if member == self.address || is_harmless {
-                continue;
-            }
-            holders.push(format!("{member} ({driver})"));
-            commands.push(match self.host.card(member) {
-                Ok(card) => card.bind_command(),
-                Err(_) => format!("echo {member} | sudo tee /sys/bus/pci/drivers/{driver}/unbind"),
-            });
-        }
-        if holders.is_empty() {
-            return Subject::Group.passed("no other member has a kernel driver that is in the way");
-        }
-        Subject::Group.failed(
-            format!("a kernel driver holds {} in the card's IOMMU group", holders.join(" and ")),
-            format!(
-                "move the card to another slot, or do without that device: {}",
-                commands.join("; ")
-            ),
-        )
-    }
-
-    fn check_permissions(&self, group: u32) -> Finding {
-        for node in [format!("/{CONTAINER}"), group_node(group)] {
-            let cause = match self.host.try_node(&node) {
-                Err(cause) if cause.kind() != ErrorKind::ResourceBusy => cause,
-                _ => continue,
-            };
-            let Ok(file) = fs::metadata(self.host.path(&node)) else {
-                let remedy = "mount devtmpfs on /dev, or give the container that device";
-                return Subject::Permissions.failed(format!("cannot open {node}: {cause}"), remedy);
-            };
-            let (owner, mode) = (file.uid(), file.mode() & 0o777);
-            let user = rustix::process::geteuid().as_raw();
-            let detail = format!(
-                "user {user} cannot open {node}, which has owner {owner} and mode {mode:o}: {cause}"
-            );
-            return Subject::Permissions.failed(detail, self.bind_command());
-        }
-        Subject::Permissions.passed(format!("this user can open {}", group_node(group)))
-    }
-
-    /// `None` if this user cannot tell.
-    pub(super) fn check_use(&self, group: u32) -> Option<Finding> {
-        let node = group_node(group);
-        if let Some(process) = self.host.process_holding(Path::new(&node)) {
-            let name = self.host.read(&format!("proc/{process}/comm")).unwrap_or_default();
-            let detail = format!("process {process} ({name}) has the card open");
-            return Some(Subject::InUse.failed(detail, format!("let it end, or kill {process}")));
-        }
-        match self.host.try_node(&node) {
-            Ok(()) => Some(Subject::InUse.passed("no process has the card open")),
-            Err(cause) if cause.kind() == ErrorKind::ResourceBusy => Some(Subject::InUse.failed(
-                "a process that this one cannot see has the card open",
-                format!("end the process that sudo fuser -v {node} names"),
-            )),
-            Err(_) => None,
-        }
-    }
 }
 
 impl Host {
-    /// Opening a group touches none of its devices, and is refused while another has it open.
-    fn try_node(&self, node: &str) -> io::Result<()> {
-        File::options().read(true).write(true).open(self.path(node)).map(drop)
-    }
-
-    fn process_holding(&self, node: &Path) -> Option<u32> {
-        let processes = names_in(&self.path("proc")).into_iter();
-        processes.filter_map(|name| name.parse().ok()).find(|process| {
-            let descriptors = fs::read_dir(self.path(&format!("proc/{process}/fd")));
-            let mut descriptors = descriptors.into_iter().flatten().flatten();
-            descriptors.any(|link| fs::read_link(link.path()).is_ok_and(|file| file == node))
-        })
-    }
-
     /// The first word after `label` in a table of /proc.
     fn field(&self, file: &str, label: &str) -> Option<String> {
         let table = self.read(file)?;

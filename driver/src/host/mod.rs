@@ -13,6 +13,7 @@ mod address;
 mod binding;
 mod checks;
 mod finding;
+mod group;
 #[cfg(test)]
 mod tests;
 
@@ -29,7 +30,7 @@ use crate::platform::vfio::read_id;
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
 const VFIO_PCI: &str = "vfio-pci";
-const CONTAINER: &str = "dev/vfio/vfio";
+const CONTAINER: &str = "/dev/vfio/vfio";
 
 /// A machine, as its `/sys`, `/dev`, `/proc` and `/etc` show it.
 #[derive(Clone, Debug)]
@@ -143,7 +144,13 @@ impl Card {
 
     /// Its IOMMU group, or `None` if the IOMMU is off.
     pub fn iommu_group(&self) -> Option<u32> {
-        link_name(&self.path().join("iommu_group"))?.parse().ok()
+        self.group_number().filter(|&group| !self.is_unconfined(group))
+    }
+
+    /// The RDMA devices and network interfaces that its kernel driver has made, such as `mthca0`
+    /// and `ib0`.
+    pub fn interfaces(&self) -> Vec<String> {
+        ["infiniband", "net"].map(|class| names_in(&self.path().join(class))).concat()
     }
 
     /// The NUMA node that it is nearest to, if the machine says.
@@ -163,10 +170,23 @@ impl Card {
     fn is_bound(&self) -> bool {
         self.driver().as_deref() == Some(VFIO_PCI)
     }
-}
 
-fn group_node(group: u32) -> String {
-    format!("/dev/vfio/{group}")
+    fn group_number(&self) -> Option<u32> {
+        link_name(&self.path().join("iommu_group"))?.parse().ok()
+    }
+
+    /// In no-IOMMU mode VFIO makes up a group, which protects nothing.
+    fn is_unconfined(&self, group: u32) -> bool {
+        self.attribute("iommu_group/name").as_deref() == Some("vfio-noiommu")
+            || self.host.path(&format!("dev/vfio/noiommu-{group}")).exists()
+    }
+
+    /// The file by which VFIO gives its group out, even a made-up one.
+    fn group_node(&self) -> Option<String> {
+        let group = self.group_number()?;
+        let prefix = if self.is_unconfined(group) { "noiommu-" } else { "" };
+        Some(format!("/dev/vfio/{prefix}{group}"))
+    }
 }
 
 fn read_trimmed(path: &Path) -> Option<String> {

@@ -47,9 +47,33 @@ fn a_group_names_the_nic_and_its_driver_and_not_the_bridge() {
     assert_eq!(
         failure(&machine, Subject::Group),
         "a kernel driver holds 0000:02:03.0 (e1000e) in the card's IOMMU group; to mend it: move \
-         the card to another slot, or do without that device: echo 0000:02:03.0 | sudo tee \
+         the card to another slot, or take each from its driver: echo 0000:02:03.0 | sudo tee \
          /sys/bus/pci/drivers/e1000e/unbind"
     );
+}
+
+#[test]
+fn a_bridges_hot_plug_driver_is_in_the_way_only_of_newer_kernels() {
+    let machine = Machine::with_card_on("vfio-pci");
+    machine.plug("0000:02:01.0", ["0x8086", "0x0329", "0x060400"], "shpchp");
+    machine.write("proc/sys/kernel/osrelease", "5.4.0-216-generic");
+    assert_eq!(troubles(&machine), []);
+    for release in ["5.19-rc1", "6.1.0-18-amd64"] {
+        machine.write("proc/sys/kernel/osrelease", release);
+        assert!(failure(&machine, Subject::Group).contains("holds 0000:02:01.0 (shpchp)"));
+    }
+}
+
+#[test]
+fn a_second_card_in_the_group_is_named_as_why_the_first_is_busy() {
+    let machine = Machine::with_card_on("vfio-pci");
+    open_in_a_process(&machine);
+    assert!(matches!(card(&machine).explain(Error::Busy), Error::Busy));
+    machine.plug("0000:04:00.0", ["0x15b3", "0x5a44", "0x0c0600"], "vfio-pci");
+    let text = opening(&machine, Error::Busy);
+    assert!(text.contains("with 0000:04:00.0") && text.contains("812 (kv) has one"), "{text}");
+    machine.remove("proc/812");
+    assert!(trouble(&machine, Subject::Group, Verdict::Warning).contains("one can be open"));
 }
 
 #[test]
@@ -68,6 +92,9 @@ fn no_iommu_mode_is_recognised_and_never_used() {
         machine.write(file, text);
         assert!(failure(&machine, Subject::Iommu).contains("no-IOMMU mode (/dev/vfio/noiommu-7)"));
         assert!(card(&machine).require_bound().is_err());
+        assert_eq!(card(&machine).iommu_group(), None);
+        machine.link("proc/812/fd/5", "/dev/vfio/noiommu-7".into());
+        assert!(card(&machine).steps_to_unbind().unwrap_err().to_string().contains("process 812"));
     }
 }
 
@@ -128,4 +155,6 @@ fn a_cards_owner_and_recovery_mode_are_named() {
     machine.write("CARD/device", &format!("{:#x}", mthca_abi::card::pci::DEVICES_IN_RECOVERY[0]));
     assert!(trouble(&machine, Subject::Card, Verdict::Failed).contains("mstflint"));
     assert!(matches!(card(&machine).require_bound(), Err(Error::RecoveryMode(_))));
+    machine.remove("CARD/driver");
+    assert!(card(&machine).steps_to_unbind().unwrap().is_empty());
 }
