@@ -44,6 +44,14 @@ pub struct Args {
     #[arg(long)]
     hidden_memory: bool,
 
+    /// Give the cards this firmware, such as 1.0.800, with its known faults [default: the latest]
+    #[arg(long, value_name = "VERSION", value_parser = parse_version)]
+    firmware: Option<[u16; 3]>,
+
+    /// Put the cards in flash-recovery mode, in which they have no firmware
+    #[arg(long, conflicts_with = "firmware")]
+    recovery_mode: bool,
+
     /// Print one JSON object for each card once it is served, and one with the violations at the end
     #[arg(long)]
     json: bool,
@@ -53,6 +61,11 @@ fn parse_card(text: &str) -> Result<(Model, PathBuf), Box<dyn Error + Send + Syn
     let parts = text.split_once(':').filter(|(_, socket)| !socket.is_empty());
     let (model, socket) = parts.ok_or("expected MODEL:SOCKET, such as sinai:/tmp/card.sock")?;
     Ok((model.parse()?, socket.into()))
+}
+
+fn parse_version(text: &str) -> Result<[u16; 3], &'static str> {
+    let numbers: Option<Vec<u16>> = text.split('.').map(|number| number.parse().ok()).collect();
+    numbers.and_then(|all| all.try_into().ok()).ok_or("expected three numbers, such as 1.0.800")
 }
 
 /// Serves until SIGINT or SIGTERM, and fails if any driver broke a rule.
@@ -71,6 +84,12 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     }
     if args.hidden_memory {
         builder = builder.hidden_memory();
+    }
+    if let Some([major, minor, subminor]) = args.firmware {
+        builder = builder.firmware(major, minor, subminor);
+    }
+    if args.recovery_mode {
+        builder = builder.recovery_mode();
     }
     let fabric = builder.build()?;
     let mut servers = Vec::new();
