@@ -4,7 +4,8 @@
 //! can be viewed as one of these types. Codes are open enums: a value that the card or a peer
 //! made up is still a valid value.
 //!
-//! This crate is a part of `mthca`, which is the one for applications to use.
+//! This crate is a part of `mthca`, which is the one for applications to use. Apart from the codes
+//! of `Opcode` and `Status`, which `mthca-sim` passes on, any release may change it.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -33,7 +33,7 @@ fn run(cards: Cards) -> Result<()> {
     let server =
         std::thread::spawn(move || serve(listener.wait(TIMEOUT)?.ok_or("no client came")?, table));
 
-    let mut channel = cards.client.channel().connect(SERVER)?.wait()?;
+    let mut channel = cards.client.channel().start_connecting(SERVER)?.wait()?;
     let table = Descriptor::from_bytes(&reply(&mut channel)?)?;
     let mut client = Client { channel, table, pool: cards.client.pd.buffer_pool(1, REACH * SLOT)? };
     for n in 0..KEYS {

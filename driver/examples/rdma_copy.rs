@@ -53,7 +53,7 @@ fn copy(cards: Cards, input: &Path, output: &Path) -> Result<String> {
     let sink = File::create(output).map_err(about(output))?;
 
     let mut listener = cards.server.channel().listen(PORT)?;
-    let opening = cards.client.channel().connect(SERVER)?;
+    let opening = cards.client.channel().start_connecting(SERVER)?;
     let accepted = listener.wait(TIMEOUT)?.ok_or("the sender did not connect")?;
     let (sent, received) = std::thread::scope(|scope| {
         let receiver =

@@ -77,12 +77,7 @@ fn run(address: &str, port: u8) -> Result<()> {
     let (own, RemoteAddress { address, key }) = (qp.endpoint()?, region.remote());
     let [lid, queue_pair, psn, address, key] =
         meet(&[own.lid.into(), own.queue_pair.into(), own.psn.into(), address, key.into()])?;
-    let peer = Endpoint {
-        lid: lid.try_into()?,
-        gid: 0.into(),
-        queue_pair: queue_pair.try_into()?,
-        psn: psn.try_into()?,
-    };
+    let peer = Endpoint::new(lid.try_into()?, queue_pair.try_into()?, psn.try_into()?);
     let (tx, _rx) = qp.connect_with(peer, &ConnectOptions::new().mtu(Mtu::Bytes1024))?;
     let mut link = Link { pd, cq, tx };
     meet::<0>(&[])?;

@@ -23,7 +23,7 @@ async fn run(cards: Cards) -> Result<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(serve(cards.server.channel().listen(PORT)?));
     for client in 0..CONNECTIONS {
-        tasks.spawn(talk(cards.client.channel().connect(SERVER)?, client));
+        tasks.spawn(talk(cards.client.channel().start_connecting(SERVER)?, client));
     }
     tokio::time::timeout(TIMEOUT, finish(tasks)).await??;
     println!(
@@ -36,7 +36,7 @@ async fn run(cards: Cards) -> Result<()> {
 async fn serve(mut listener: ChannelListener) -> Result<()> {
     let mut tasks = JoinSet::new();
     for _ in 0..CONNECTIONS {
-        tasks.spawn(echo(listener.accept().await?));
+        tasks.spawn(echo(listener.next_channel().await?));
     }
     finish(tasks).await
 }

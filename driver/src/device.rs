@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::task;
 use std::time::Duration;
 
+#[cfg(doc)]
+use crate::error::Error;
 use crate::error::Result;
 use crate::fabric::{Agents, NodeDescription, Settings, block_on};
 use crate::hca::{EventQueue, FirmwareVersion, Hca, Limits, Model, Subscription, TableSizes};
@@ -140,12 +142,17 @@ impl OpenOptions {
     ///
     /// With the `vfio-user` feature, `unix:PATH` opens the card that `mthca sim` serves at that
     /// socket. Such a card cannot reach the application's own memory, so registering that fails with
-    /// [`Error::PrivateMemory`](crate::Error::PrivateMemory).
+    /// [`Error::PrivateMemory`].
     ///
     /// # Errors
-    /// One that names what is in the way: for the host's part, [`Error::Setup`](crate::Error::Setup)
-    /// with its remedy. [`Error::Busy`](crate::Error::Busy) leaves the card's owner undisturbed, and
-    /// a device that is no InfiniHost is never touched.
+    /// | Error | Cause |
+    /// |---|---|
+    /// | [`Error::BadPciAddress`], [`Error::NoSuchDevice`], [`Error::NotInfiniHost`], [`Error::RecoveryMode`] | The address names no working card. Nothing has been touched. |
+    /// | [`Error::Setup`] | The host is not ready. It has the remedy. |
+    /// | [`Error::Busy`] | The card has an owner, who is not disturbed. |
+    /// | [`Error::OverLimit`] | An option is too large. |
+    /// | [`Error::ResetFailed`], [`Error::NoInterrupt`], [`Error::EndlessInterrupt`] | The card does not start. |
+    /// | [`Error::NoServer`], [`Error::FeatureDisabled`] | `unix:PATH` cannot be reached. |
     pub fn open(&self, address: &str) -> Result<Device> {
         match address.strip_prefix("unix:").map(Path::new) {
             #[cfg(feature = "vfio-user")]
@@ -226,7 +233,7 @@ impl Device {
     /// One of its ports, counted from 1.
     ///
     /// # Errors
-    /// [`Error::NoSuchPort`](crate::Error::NoSuchPort).
+    /// [`Error::NoSuchPort`].
     pub fn port(&self, number: u8) -> Result<Port> {
         Port::new(&self.context, number)
     }
@@ -244,7 +251,7 @@ impl Device {
     /// ```
     ///
     /// # Errors
-    /// [`Error::System`](crate::Error::System) if the process can have no more descriptors.
+    /// [`Error::System`] if the process can have no more file descriptors.
     pub fn events(&self) -> Result<EventStream> {
         let early = lock(&self.early_events).take();
         let subscription = early.map_or_else(|| self.context.hca.subscribers.subscribe(), Ok)?;
@@ -259,13 +266,13 @@ impl Device {
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
     /// # fn main() -> mthca::Result<()> { set_up!(device);
     /// let mut events = device.events()?;
-    /// let event = device.block_on(std::time::Duration::from_millis(10), events.next_event())?;
+    /// let event = device.block_on(events.next_event(), std::time::Duration::from_millis(10))?;
     /// # Ok(()) }
     /// ```
     ///
     /// # Errors
-    /// [`Error::System`](crate::Error::System) if the process can have no more descriptors.
-    pub fn block_on<F: Future>(&self, timeout: Duration, future: F) -> Result<Option<F::Output>> {
+    /// [`Error::System`] if the process can have no more file descriptors.
+    pub fn block_on<F: Future>(&self, future: F, timeout: Duration) -> Result<Option<F::Output>> {
         let mut future = pin!(future);
         block_on(self.context.hca.platform(), timeout, |waker| {
             future.as_mut().poll(&mut task::Context::from_waker(waker))
@@ -275,7 +282,7 @@ impl Device {
     /// A new protection domain.
     ///
     /// # Errors
-    /// [`Error::Exhausted`](crate::Error::Exhausted) if the card has no more.
+    /// [`Error::Exhausted`] if the card has no more.
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         ProtectionDomain::new(&self.context)
     }
@@ -284,8 +291,8 @@ impl Device {
     /// will reserve as many as its queues are deep.
     ///
     /// # Errors
-    /// [`Error::OverLimit`](crate::Error::OverLimit) beyond [`Limits::completion_depth`], and
-    /// [`Error::Exhausted`](crate::Error::Exhausted) if the card has no more.
+    /// [`Error::OverLimit`] beyond [`Limits::completion_depth`], and
+    /// [`Error::Exhausted`] if the card has no more.
     pub fn completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
         CompletionQueue::new(&self.context, capacity)
     }

@@ -41,6 +41,11 @@
 //! ```
 //!
 //! The driver has not yet run on a physical card.
+//!
+//! # Stability
+//! A program written against one release works with every later one. That leaves out what is meant
+//! for people: the text of errors and findings, their `&'static str` fields, logs and `Debug` output.
+//! The traits are sealed.
 
 #![warn(clippy::missing_errors_doc)]
 
@@ -66,19 +71,19 @@ pub use self::error::{
 };
 pub use self::fabric::{
     Address, Advertisement, Connecting, Connection, ConnectionRequest, DatagramService, Listener,
-    ManagementInfo, ManagerState, ManagerStatus, MulticastGroup, PathRecord, RDMA_CM_QKEY,
-    RejectReason, Service, ToAddress,
+    ManagementInfo, MulticastGroup, PathRecord, RDMA_CM_QKEY, RejectReason, Service,
+    SubnetManagerInfo, SubnetManagerState, ToAddress,
 };
 pub use self::hca::{Event, FirmwareVersion, Limits, Model, QueuePairEvent};
 pub use self::platform::Interrupt;
 pub use self::verbs::{
-    AddressHandle, AnyReceiveQueue, Buffer, BufferList, BufferPool, Capacity, Completion,
+    AddressHandle, AnyReceiveQueue, Buffer, BufferList, BufferPool, Buffers, Capacity, Completion,
     CompletionKind, CompletionQueue, ConnectOptions, Connected, Destination, Endpoint, EventStream,
-    Exposure, GlobalHeader, GlobalRoute, Inline, MemoryRegion, MemoryWindow, MigrationState, Mtu,
-    Notifier, Operation, Path, Payload, Port, PortCounters, PortInfo, PortState, ProtectionDomain,
-    QueuePair, QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment, RawSegments, Rc,
-    ReceiveBatch, ReceiveQueue, Recipient, RemoteAddress, Request, SendBatch, SendQueue, Sender,
-    SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
+    Exposure, GlobalHeader, GlobalRoute, Inline, IntoBuffers, MemoryRegion, MemoryWindow,
+    MigrationState, Mtu, Notifier, Path, Payload, Port, PortCounters, PortInfo, PortState,
+    ProtectionDomain, QueuePair, QueuePairBuilder, QueuePairInfo, QueuePairState, RawSegment,
+    RawSegments, Rc, ReceiveBatch, ReceiveQueue, Recipient, RemoteAddress, Request, SendBatch,
+    SendQueue, Sender, SharedReceiveQueue, StaticRate, Transport, Uc, Ud, Wake, access, op,
 };
 
 // A package has only what is under `driver`. Cargo copies the README there, and `docs` is a link.
@@ -94,19 +99,21 @@ struct SimulatorPage;
 #[doc = include_str!("../docs/verbs.md")]
 struct VerbsPage;
 
-// A buffer is one pointer, and the halves of a queue pair can go to different threads.
+// A buffer is one pointer.
 static_assertions::assert_eq_size!(Option<Buffer>, BufferList, usize);
-static_assertions::assert_impl_all!(SendQueue<Rc>: Send);
-static_assertions::assert_impl_all!(ReceiveQueue<Rc>: Send);
-static_assertions::assert_impl_all!(SharedReceiveQueue<Ud>: Send);
-static_assertions::assert_impl_all!(CompletionQueue: Send);
-static_assertions::assert_impl_all!(BufferPool: Send);
-static_assertions::assert_impl_all!(Connecting<Rc>: Send);
-static_assertions::assert_impl_all!(Listener<Rc>: Send, Sync);
-static_assertions::assert_impl_all!(Connection: Send, Sync);
-static_assertions::assert_impl_all!(MulticastGroup: Send);
-static_assertions::assert_impl_all!(transfer::Channel: Send);
-static_assertions::assert_impl_all!(transfer::ChannelListener: Send);
-static_assertions::assert_impl_all!(transfer::RegistrationCache: Send);
-static_assertions::assert_impl_all!(Device: Send, Sync);
-static_assertions::assert_impl_all!(Refused<Buffer>: Send, Sync, std::error::Error);
+static_assertions::assert_impl_all!(Refused<Buffer>: std::error::Error);
+
+/// Users rely on these, and a new private field could take them away unseen.
+macro_rules! assert_send_and_sync {
+    ($($name:ty),*) => {$(static_assertions::assert_impl_all!($name: Send, Sync);)*};
+}
+
+assert_send_and_sync! {
+    AddressHandle, Advertisement, Buffer, BufferList, BufferPool, Completion, CompletionQueue,
+    Connecting<Rc>, Connection, ConnectionRequest<Rc>, Device, Error, EventStream,
+    Exposure<access::Write>, Listener<Rc>, MemoryRegion<access::Write>, MemoryWindow, MulticastGroup,
+    Notifier, Port, ProtectionDomain, QueuePair<Rc>, QueuePairBuilder<Rc>, ReceiveQueue<Rc>,
+    Refused<Buffer>, SendQueue<Rc>, SharedReceiveQueue<Ud>, host::Card, transfer::Channel,
+    transfer::ChannelBuilder, transfer::ChannelListener, transfer::Opening,
+    transfer::RegistrationCache, transfer::Transfer<'static>
+}

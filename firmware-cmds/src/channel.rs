@@ -164,6 +164,6 @@ impl Token {
 fn check(command: Opcode, status: Status) -> Result<(), CommandError> {
     match status {
         Status::Ok => Ok(()),
-        _ => Err(CommandError { command, failure: Failure::Status(status) }),
+        _ => Err(CommandError { command, failure: Failure::Status(status.0) }),
     }
 }

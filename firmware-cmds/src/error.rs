@@ -9,19 +9,25 @@ use mthca_abi::card::command::{Opcode, Status};
 #[error("firmware command {command:?} {failure}")]
 #[non_exhaustive]
 pub struct CommandError {
-    /// Which command it was.
-    pub command: Opcode,
+    pub(crate) command: Opcode,
     /// What went wrong.
     pub failure: Failure,
+}
+
+impl CommandError {
+    /// The command's number, as in the card's manual.
+    pub fn opcode(&self) -> u16 {
+        self.command.0
+    }
 }
 
 /// What went wrong with a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
-    /// Firmware answered with an error.
-    #[error("failed with status {:#04x}: {}", .0.0, meaning(*.0))]
-    Status(Status),
+    /// Firmware answered with this error status.
+    #[error("failed with status {:#04x}: {}", .0, meaning(Status(*.0)))]
+    Status(u8),
     /// Firmware did not answer. It may yet carry the command out.
     #[error("did not finish within {0:?}")]
     TimedOut(Duration),

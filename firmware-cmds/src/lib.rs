@@ -3,7 +3,8 @@
 //! Each command is a type in [`commands`] that knows its opcode, parameters and reply. A
 //! [`Channel`] runs them through the card's command register, which it reaches through a [`Bus`].
 //!
-//! This crate is a part of `mthca`, which is the one for applications to use.
+//! This crate is a part of `mthca`, which is the one for applications to use. Apart from the two
+//! error types that `mthca` passes on, any release may change it.
 
 #![forbid(unsafe_code)]
 

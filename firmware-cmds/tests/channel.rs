@@ -116,10 +116,7 @@ fn every_status_is_an_error_that_names_the_command() {
         let register =
             Register { control_when_done: u32::from(status) << 24, ..Register::default() };
         let error = Channel::new(&register).execute(&RunFirmware).unwrap_err();
-        assert_eq!(
-            (error.command, error.failure),
-            (Opcode::RUN_FW, Failure::Status(Status(status)))
-        );
+        assert_eq!((error.opcode(), error.failure), (Opcode::RUN_FW.0, Failure::Status(status)));
         assert!(error.to_string().contains(&format!("RUN_FW failed with status {status:#04x}")));
         assert!(!error.failure.is_fatal());
     }
@@ -184,5 +181,5 @@ fn a_token_matches_only_its_own_event() {
     }
     let (token, event) = start();
     let failed = CommandEvent { status: Status::InternalError, ..event };
-    assert_eq!(token.result(&failed).unwrap().unwrap_err().command, Opcode::NOP);
+    assert_eq!(token.result(&failed).unwrap().unwrap_err().opcode(), Opcode::NOP.0);
 }

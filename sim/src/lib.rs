@@ -5,18 +5,13 @@
 //! whatever Linux's driver does, and to report as a [`Violation`] whatever silicon would punish.
 //!
 //! ```
-//! use mthca_sim::{Fabric, Model, Rule};
+//! use mthca_sim::{Fabric, Model, Usage};
 //!
-//! let fabric = Fabric::builder().card(Model::Sinai).stepped().build()?;
-//! let function = fabric.card(0).unwrap().attach()?;
-//!
-//! let mut device_id = [0; 2];
-//! function.config_read(2, &mut device_id);
-//! assert_eq!(u16::from_le_bytes(device_id), 0x6274);
-//!
-//! // The command register takes whole dwords only.
-//! function.bar_write(0, 0x80680, &[0]);
-//! assert_eq!(fabric.violations()[0].rule(), Rule::AccessWidth);
+//! let fabric = Fabric::builder().card(Model::Sinai).card(Model::Tavor).stepped().build()?;
+//! let card = fabric.card(0).unwrap();
+//! // Give `card` to `mthca::OpenOptions::open_simulated`, run a test, and drop the device. Then:
+//! assert_eq!(card.usage(), Usage::default());
+//! assert!(fabric.violations().is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -25,6 +20,10 @@
 //!
 //! All four cards are modelled, with everything that Linux's driver uses and with memory windows.
 //! Asking for anything else, such as a raw queue pair, is reported as [`Rule::NotModelled`].
+//!
+//! Items that this documentation hides serve the driver and its tests. Any release may change them.
+
+#![warn(clippy::missing_errors_doc)]
 
 #[macro_use]
 mod violation;
@@ -40,9 +39,10 @@ mod server;
 mod switch;
 
 pub use chip::faults::CardFault;
+#[doc(hidden)]
+pub use fabric::{Busy, Function, RegionError};
 pub use fabric::{
-    Busy, CableError, Card, Fabric, FabricBuilder, Fate, Function, PacketFaults, RegionError,
-    Transactions, Usage,
+    CableError, Card, Fabric, FabricBuilder, Fate, PacketFaults, Transactions, Usage,
 };
 pub use model::{Model, UnknownModel};
 pub use mthca_abi::card::command::{Opcode, Status};

@@ -20,7 +20,6 @@ pub mod config {
     pub const STATUS: u16 = 0x06;
     pub const CLASS_REVISION: u16 = 0x08;
     pub const CACHE_LINE: u16 = 0x0c;
-    pub const LATENCY_TIMER: u16 = 0x0d;
     pub const BAR0: u16 = 0x10;
     pub const CAPABILITIES: u16 = 0x34;
     /// An address and a data dword that reach into the chip. Never read or write them.

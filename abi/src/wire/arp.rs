@@ -7,7 +7,7 @@ use crate::card::Number;
 
 pub const ETHERTYPE_ARP: u16 = 0x0806;
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
-pub const HARDWARE_INFINIBAND: u16 = 32;
+const HARDWARE_INFINIBAND: u16 = 32;
 /// Values of [`ArpFrame::operation`].
 pub const REQUEST: u16 = 1;
 pub const REPLY: u16 = 2;

@@ -10,8 +10,6 @@ pub const BASE_VERSION: u8 = 1;
 pub const SMP_CLASS_VERSION: u8 = 1;
 /// The Q_Key of QP1. QP0's is 0.
 pub const QP1_QKEY: u32 = 0x8001_0000;
-pub const GUIDS_PER_BLOCK: usize = 8;
-pub const PKEYS_PER_BLOCK: usize = 32;
 /// [`NodeInfo::node_type`] of a channel adapter, a switch and a router.
 pub const NODE_CHANNEL_ADAPTER: u8 = 1;
 pub const NODE_SWITCH: u8 = 2;
@@ -115,16 +113,6 @@ layout! {
         0x10 => pub activity_count: U32,
         0x14 => pub standing: SmStanding,
         0x18 => pub reserved: [u8; 40],
-    }
-
-    /// The attribute modifier numbers the block.
-    pub struct GuidBlock: 64 {
-        0 => pub guids: [U64; GUIDS_PER_BLOCK],
-    }
-
-    /// The attribute modifier numbers the block.
-    pub struct PkeyBlock: 64 {
-        0 => pub pkeys: [U16; PKEYS_PER_BLOCK],
     }
 }
 

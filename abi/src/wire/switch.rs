@@ -8,7 +8,7 @@ pub const LIDS_PER_LINEAR_BLOCK: usize = 64;
 pub const LIDS_PER_MULTICAST_BLOCK: usize = 32;
 /// The ports that one mask of a [`MulticastBlock`] covers.
 pub const PORTS_PER_MASK: usize = 16;
-/// In a [`LinearBlock`]: packets for this LID are discarded.
+/// In the linear table, which has a byte for each LID: packets for this LID are discarded.
 pub const NO_PORT: u8 = 0xff;
 
 layout! {
@@ -25,12 +25,6 @@ layout! {
         0x0e => pub partition_cap: U16,
         0x10 => pub features: SwitchFeatures,
         0x14 => pub reserved: [u8; 44],
-    }
-
-    /// The port by which each LID is reached, or [`NO_PORT`]. Port 0 is the switch itself. The
-    /// attribute modifier numbers the block.
-    pub struct LinearBlock: 64 {
-        0 => pub ports: [u8; LIDS_PER_LINEAR_BLOCK],
     }
 
     /// The ports that get a copy for each LID. The attribute modifier is a [`MulticastModifier`].

@@ -45,9 +45,9 @@ fn set_up(
     let depth = (2 * OPS / busy) as u32;
     let mut all = Vec::with_capacity(count);
     let mut create = || {
-        let builder = bench.pd.rc_queue_pair(&port, &played.cq).overcommit();
+        let builder = bench.pd.rc_queue_pair(&port, &played.cq).overcommit(true);
         let qp = builder.send_depth(depth).receive_depth(0).build().unwrap();
-        let peer = Endpoint { lid: 0x12, ..qp.endpoint().unwrap() };
+        let peer = Endpoint::new(0x12, qp.number(), qp.endpoint().unwrap().psn);
         all.push(qp.connect(peer).unwrap().0);
         played.cq.poll().is_ok()
     };

@@ -54,8 +54,8 @@ impl From<Finding> for Check {
     fn from(finding: Finding) -> Self {
         let verdict = match finding.verdict {
             host::Verdict::Passed => Verdict::Passed,
-            host::Verdict::Warning => Verdict::Warning,
             host::Verdict::Failed => Verdict::Failed,
+            _ => Verdict::Warning,
         };
         Self { remedy: finding.remedy, ..verdict.on(finding.subject, finding.detail) }
     }

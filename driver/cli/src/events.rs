@@ -79,7 +79,7 @@ fn watch(
         } else {
             writeln!(out, "{seconds:10.3}  card {card}: {event}")?;
         }
-        if let Event::DeviceFatal(_) = event {
+        if let Event::DeviceFailed(_) = event {
             return Err(format!("{}: {event}", cards.names[card]).into());
         }
         seen += 1;
@@ -121,7 +121,7 @@ fn fields(event: Event) -> impl Iterator<Item = (&'static str, Value)> {
         Event::SharedReceiveQueueError { number } => {
             about("shared_receive_queue_error", "shared_receive_queue", number.into())
         }
-        Event::DeviceFatal(fault) => about("device_fatal", "fault", fault.to_string().into()),
+        Event::DeviceFailed(fault) => about("device_fatal", "fault", fault.to_string().into()),
         Event::Lost { count } => about("lost", "count", count.into()),
         _ => ("other", None),
     };
@@ -166,7 +166,7 @@ mod tests {
                 json!(8),
             ),
             (
-                Event::DeviceFatal(mthca::Fault::Gone),
+                Event::DeviceFailed(mthca::Fault::Gone),
                 "device_fatal",
                 "fault",
                 json!("it has gone from the bus"),

@@ -114,7 +114,7 @@ impl Meeting {
 impl Host {
     /// As [`Connecting::wait`], but Ctrl-C ends it.
     pub fn finish(&self, mut connecting: Connecting<Rc>) -> Connected {
-        let wait = |nap| self.device.block_on(nap, &mut connecting);
+        let wait = |nap| self.device.block_on(&mut connecting, nap);
         // It has a deadline of its own.
         Ok(interrupt::wait(Duration::MAX, wait)?.ok_or("the peer did not answer")??)
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use mthca::{Device, Event, EventStream, ManagerState, ManagerStatus, OpenOptions, Port};
+use mthca::{Device, Event, EventStream, OpenOptions, Port, SubnetManagerInfo, SubnetManagerState};
 use serde_json::json;
 
 use crate::cards::{Cards, Selection};
@@ -26,7 +26,7 @@ pub struct Args {
 struct Watched {
     card: usize,
     port: Port,
-    shown: Option<ManagerStatus>,
+    shown: Option<SubnetManagerInfo>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -77,7 +77,7 @@ fn watch(
                 writeln!(out, "{seconds:10.3}  card {card} port {port}: {}", describe(&status))?;
             }
         }
-        if let Some((card, event @ Event::DeviceFatal(_))) = events::next(&mut streams)? {
+        if let Some((card, event @ Event::DeviceFailed(_))) = events::next(&mut streams)? {
             return Err(format!("{}: {event}", cards.names[card]).into());
         }
     }
@@ -86,18 +86,18 @@ fn watch(
 
 impl Watched {
     /// Text has the counts only of a master.
-    fn take_change(&mut self, json: bool) -> Option<ManagerStatus> {
-        let status = self.port.subnet_manager()?;
-        let is_same = |shown: ManagerStatus| {
+    fn take_change(&mut self, json: bool) -> Option<SubnetManagerInfo> {
+        let status = self.port.subnet_manager_info()?;
+        let is_same = |shown: SubnetManagerInfo| {
             if json { shown == status } else { describe(&shown) == describe(&status) }
         };
         (!self.shown.replace(status).is_some_and(is_same)).then_some(status)
     }
 }
 
-fn describe(status: &ManagerStatus) -> String {
-    let ManagerStatus { state, ports, active_ports, switches, groups, .. } = status;
-    if *state != ManagerState::Master {
+fn describe(status: &SubnetManagerInfo) -> String {
+    let SubnetManagerInfo { state, ports, active_ports, switches, groups, .. } = status;
+    if *state != SubnetManagerState::Master {
         return state.to_string();
     }
     let subnet = if *switches == 0 { "a cable" } else { "a switch" };
@@ -106,13 +106,13 @@ fn describe(status: &ManagerStatus) -> String {
     )
 }
 
-fn name(state: ManagerState) -> &'static str {
+fn name(state: SubnetManagerState) -> &'static str {
     match state {
-        ManagerState::Discovering => "discovering",
-        ManagerState::Master => "master",
-        ManagerState::Standby => "standby",
-        ManagerState::GivenWay => "given_way",
-        ManagerState::NeedsOpenSm => "needs_opensm",
+        SubnetManagerState::Discovering => "discovering",
+        SubnetManagerState::Master => "master",
+        SubnetManagerState::Standby => "standby",
+        SubnetManagerState::GivenWay => "given_way",
+        SubnetManagerState::NeedsOpenSm => "needs_opensm",
         _ => "other",
     }
 }

@@ -197,7 +197,7 @@ fn lose_card(simulator: &Simulator, signal: Signal) -> bool {
 
     simulator.process.signal(signal);
     let mut seen = std::iter::from_fn(|| events.wait(TIMEOUT));
-    assert!(seen.any(|event| event == Event::DeviceFatal(Fault::Gone)));
+    assert!(seen.any(|event| event == Event::DeviceFailed(Fault::Gone)));
     assert!(matches!(pd.buffer(64), Err(Error::DeviceFailed(Fault::Gone))));
     let done = cq.wait(TIMEOUT).ok().flatten();
     done.filter(|done| done.result == Err(WorkError::Cancelled))

@@ -15,28 +15,39 @@ pub struct Refused<T, E = PostError> {
 /// Why a request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message explains its fields")]
+#[allow(missing_docs, reason = "a variant's words explain its fields")]
 pub enum PostError {
+    /// The queue is full. Poll for completions, and post again.
     #[error("the queue already holds its limit of {depth} requests; poll for completions")]
     QueueFull { depth: u32 },
+    /// The request has more buffers than the queue's [`Capacity`](crate::Capacity).
     #[error("{segments} segments are more than the queue's limit of {limit}")]
     TooManySegments { segments: usize, limit: u32 },
+    /// The bytes are more than [`Capacity::inline_len`](crate::Capacity::inline_len).
     #[error("{len} bytes are more than the queue's inline limit of {limit}")]
     InlineTooLong { len: usize, limit: u32 },
+    /// The message, or one raw segment, is too long for the card.
     #[error("{len} bytes are more than the limit of {limit}")]
     TooLong { len: u64, limit: u32 },
+    /// A buffer, window, region or address handle is of another protection domain.
     #[error("the request names something of another protection domain than its queue")]
     WrongDomain,
+    /// The connection has a read depth of 0, so no reads or atomics.
     #[error("the connection was made with a read depth of 0")]
     ReadsDisabled,
+    /// An atomic operation's buffer is not 8 bytes long.
     #[error("an atomic operation needs a buffer of 8 bytes, not {len}")]
     AtomicLength { len: u32 },
+    /// An atomic operation's address is not a multiple of 8.
     #[error("an atomic operation needs an address that is a multiple of 8, not {address:#x}")]
     Misaligned { address: u64 },
+    /// The recipient's number has more than 24 bits.
     #[error("queue pair number {number:#x} is beyond the limit of 0xffffff")]
     BadQueuePair { number: u32 },
+    /// The window's range is empty, or not inside the region.
     #[error("the window's range is empty, or not inside the region")]
     BadRange,
+    /// The window is not bound.
     #[error("the window is not bound")]
     NotBound,
 }
@@ -45,36 +56,62 @@ pub enum PostError {
 /// [`Flushed`](Self::Flushed).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages explain the variants")]
 pub enum WorkError {
+    /// The message is longer than the buffers that were to hold it, or a datagram than a packet.
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     #[error("the message is longer than the buffers that were to hold it")]
     LocalLength,
+    /// The card found the request inconsistent.
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     #[error("the card found the request inconsistent")]
     LocalOperation,
+    /// A local key does not cover the memory that the request names.
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     #[error("a local key does not cover the memory that the request names")]
     LocalProtection,
+    /// The peer's write named memory that it may not write.
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     #[error("the peer's write named memory that it may not write")]
     LocalAccess,
+    /// Its queue pair is in the error state.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     #[error("the request was flushed because its queue pair is in the error state")]
     Flushed,
+    /// The card refused to bind the window.
+    #[doc(alias = "IBV_WC_MW_BIND_ERR")]
     #[error("the card refused to bind the window")]
     WindowBind,
+    /// The peer's response was not the one expected.
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     #[error("the peer's response was not the one expected")]
     BadResponse,
+    /// The peer found the request invalid, or its receive too short.
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     #[error("the peer found the request invalid, or its receive too short")]
     RemoteInvalidRequest,
+    /// The peer refused the key, the range or the kind of access.
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     #[error("the peer refused the key, the range or the kind of access")]
     RemoteAccess,
+    /// The peer could not carry the request out.
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     #[error("the peer could not carry the request out")]
     RemoteOperation,
+    /// The peer did not answer. The link is down, or its queue pair is not connected.
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     #[error("the peer did not answer; check the link and that its queue pair is connected")]
     RetryExceeded,
+    /// The peer had no receive posted, and the retries for that ran out.
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     #[error("the peer had no receive posted, and the retries for that ran out")]
     ReceiverNotReady,
+    /// Its queue was dropped or closed, or the card failed, before it completed.
     #[error("its queue was dropped or closed, or the card failed, before the request completed")]
     Cancelled,
+    /// The card's report of the request cannot be true.
     #[error("the card's report of the request cannot be true")]
     BadCompletion,
+    /// Any other of the card's codes. A later release may give one a variant of its own.
     #[error("the card reported unknown syndrome {0:#04x}")]
     Unknown(u8),
 }

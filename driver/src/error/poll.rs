@@ -6,12 +6,14 @@
 pub enum PollError {
     /// The card wrote a completion that matches no request. It has been skipped. If it was meant
     /// for one, that queue is stuck, and dropping its queue pair brings the requests back.
-    #[error("the card completed address {wqe:#x} of queue pair {qp:#x}, where nothing is posted")]
+    #[error(
+        "the card completed address {address:#x} of queue pair {queue_pair:#x}, where nothing is posted"
+    )]
     UnknownRequest {
         /// The queue pair that the card named.
-        qp: u32,
+        queue_pair: u32,
         /// The address in its queues that the card named.
-        wqe: u32,
+        address: u32,
     },
     /// More completions came than the queue holds, or the card could not write one. Requests come
     /// back as cancelled once their queue pairs are dropped.

@@ -3,61 +3,95 @@
 use super::{PollError, PostError, WorkError};
 
 /// Why a transfer was refused or failed, or a wait on a channel ended without its result.
-///
-/// Those up to [`TimedOut`](Self::TimedOut) leave the channel as it was. After any other it carries
-/// nothing more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message explains its fields")]
+#[allow(missing_docs, reason = "a variant's words explain its fields")]
 pub enum TransferError {
+    /// The offset plus the length overflows.
     #[error("offset {offset} plus {len} bytes overflows")]
     OffsetOverflow { offset: u64, len: u64 },
+    /// The range is not inside the peer's memory.
     #[error("{len} bytes at offset {offset} do not fit in the peer's {size} bytes")]
     OutOfBounds { offset: u64, len: u64, size: u64 },
+    /// The descriptor does not allow reading.
     #[error("the peer has not exposed that memory for reading")]
     NotReadable,
+    /// The descriptor does not allow writing.
     #[error("the peer has not exposed that memory for writing")]
     NotWritable,
+    /// The message is longer than [the peer takes](crate::transfer::Channel::peer_message_len).
     #[error("a message of {len} bytes is beyond the peer's limit of {limit}")]
     MessageTooLong { len: u64, limit: u32 },
+    /// Too many transfers are detached. Collect the oldest.
     #[error("the channel already has its limit of {limit} detached transfers; collect the oldest")]
-    Backlogged { limit: usize },
+    TooManyDetached { limit: usize },
+    /// A buffer is of another domain, or the connection allows no reads.
     #[error(transparent)]
     Post(PostError),
+    /// The transfer has given its result already.
     #[error("the transfer has already given its result")]
     Finished,
-    #[error("the process can have no more descriptors, and sleeping takes one")]
+    /// The process can have no more file descriptors, and sleeping takes one.
+    #[error("the process can have no more file descriptors, and sleeping takes one")]
     CannotSleep,
+    /// The wait has ended, but not what it waited for.
     #[error("the wait has timed out")]
     TimedOut,
 
+    /// The peer's card refused the key. This ends the channel.
     #[error("the peer has revoked that memory, or never exposed it")]
     Revoked,
+    /// One of its requests failed. This ends the channel.
     #[error("the transfer failed: {0}")]
     Failed(WorkError),
+    /// An earlier request failed, and has ended the channel.
     #[error("an earlier request on the channel failed: {0}")]
     Aborted(WorkError),
+    /// Either end has disconnected. The transfer may still have taken effect.
     #[error("the connection has been closed")]
     Closed,
+    /// Our card has ended the channel, as it does when the peer uses revoked memory.
     #[error("the card has stopped the connection, as it does when the peer uses revoked memory")]
     Stopped,
+    /// The peer broke the protocol. This ends the channel.
     #[error("the peer sent {0}")]
     BadPeer(&'static str),
+    /// The card or the channel's completion queue has failed. This ends the channel.
     #[error(transparent)]
-    Card(PollError),
+    Poll(PollError),
+}
+
+impl TransferError {
+    /// Whether the channel carries nothing more. After any other error it is as it was.
+    pub fn ends_channel(self) -> bool {
+        matches!(
+            self,
+            Self::Revoked
+                | Self::Failed(_)
+                | Self::Aborted(_)
+                | Self::Closed
+                | Self::Stopped
+                | Self::BadPeer(_)
+                | Self::Poll(_)
+        )
+    }
 }
 
 /// Why some bytes are not a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message explains its fields")]
+#[allow(missing_docs, reason = "a variant's words explain its fields")]
 pub enum DescriptorError {
+    /// There are fewer than 24 bytes.
     #[error("{len} bytes are too few for a descriptor, which has 24")]
     Truncated { len: usize },
+    /// There are more than 24 bytes.
     #[error("{len} bytes are too many for a descriptor, which has 24")]
     Oversized { len: usize },
+    /// The version is not one that this release reads.
     #[error("the descriptor has version {0}, and only 1 is known")]
     UnknownVersion(u8),
+    /// A field has an impossible value.
     #[error("the descriptor has {0}")]
     Malformed(&'static str),
 }

@@ -1,7 +1,7 @@
 //! Where a service is found.
 
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::str::FromStr;
 
 use mthca_abi::card::qp;
@@ -27,10 +27,11 @@ pub enum Address {
     },
 }
 
-/// An [`Address`], its text, or a `SocketAddrV4`.
-pub trait ToAddress {
-    /// # Errors
-    /// [`Error::BadAddress`].
+/// An [`Address`], its text, or a socket address.
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait ToAddress: Addressing {}
+
+pub(crate) trait Addressing {
     fn to_address(&self) -> Result<Address>;
 }
 
@@ -92,39 +93,63 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         let by_gid = || {
-            let (gid, id) = text.strip_prefix('[')?.split_once("]:")?;
-            let id = id.strip_prefix("0x").map_or(id.parse(), |hex| u64::from_str_radix(hex, 16));
-            Some(Self::Gid { gid: gid.parse().ok()?, service_id: id.ok()? })
+            // Without the `0x` it would be an IPv6 socket address.
+            let (gid, id) = text.strip_prefix('[')?.split_once("]:0x")?;
+            Some(Self::Gid {
+                gid: gid.parse().ok()?,
+                service_id: u64::from_str_radix(id, 16).ok()?,
+            })
         };
         text.parse().ok().map(Self::Ip).or_else(by_gid).ok_or(Error::BadAddress(text.to_owned()))
     }
 }
 
-impl ToAddress for Address {
+impl ToAddress for Address {}
+
+impl Addressing for Address {
     fn to_address(&self) -> Result<Address> {
         Ok(*self)
     }
 }
 
-impl ToAddress for SocketAddrV4 {
+impl ToAddress for SocketAddrV4 {}
+
+impl Addressing for SocketAddrV4 {
     fn to_address(&self) -> Result<Address> {
         Ok(Address::Ip(*self))
     }
 }
 
-impl ToAddress for str {
+impl ToAddress for str {}
+
+impl Addressing for str {
     fn to_address(&self) -> Result<Address> {
         self.parse()
     }
 }
 
-impl ToAddress for String {
+impl ToAddress for String {}
+
+impl Addressing for String {
     fn to_address(&self) -> Result<Address> {
         self.parse()
     }
 }
 
-impl<A: ToAddress + ?Sized> ToAddress for &A {
+impl ToAddress for SocketAddr {}
+
+impl Addressing for SocketAddr {
+    fn to_address(&self) -> Result<Address> {
+        match self {
+            Self::V4(address) => address.to_address(),
+            Self::V6(_) => Err(Error::BadAddress(self.to_string())),
+        }
+    }
+}
+
+impl<A: ToAddress + ?Sized> ToAddress for &A {}
+
+impl<A: ToAddress + ?Sized> Addressing for &A {
     fn to_address(&self) -> Result<Address> {
         A::to_address(self)
     }
@@ -163,7 +188,9 @@ mod tests {
         for text in ["192.0.2.1:7471", "[fe80::2:c902:0:101]:0xffffffffffffffff"] {
             assert_eq!(text.to_address().unwrap().to_string(), text);
         }
-        assert_eq!("[fe80::1]:16".to_address().unwrap(), "[fe80::1]:0x10".to_address().unwrap());
+        let socket = |text: &str| text.parse::<SocketAddr>().unwrap().to_address();
+        assert_eq!(socket("192.0.2.1:7").unwrap(), "192.0.2.1:7".to_address().unwrap());
+        assert!(socket("[fe80::1]:16").is_err() && "[fe80::1]:16".to_address().is_err());
         for text in ["", "192.0.2.1", "192.0.2.1:65536", "host:1", "[fe80::1]", "[fe80::1]:0x"] {
             assert!(matches!(text.to_address(), Err(Error::BadAddress(bad)) if bad == text));
         }

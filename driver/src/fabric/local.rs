@@ -10,7 +10,7 @@ use mthca_abi::card::cq::Source;
 use mthca_abi::wire::header::{DEFAULT_PKEY, PKEY_FULL_MEMBER};
 use mthca_abi::wire::mad::{BASE_VERSION, Class, Mad, MadHeader, Method};
 
-use super::manager::{ManagerState, ManagerStatus};
+use super::manager::{SubnetManagerInfo, SubnetManagerState};
 use super::query::Answer;
 use crate::error::{Error, Result};
 use crate::hca::Hca;
@@ -54,7 +54,7 @@ pub struct LocalPort {
     pub hca: Arc<Hca>,
     pub node_guid: u64,
     pub info: PortInfo,
-    pub manager_status: Option<ManagerStatus>,
+    pub manager_status: Option<SubnetManagerInfo>,
     pub now: Duration,
     /// When the service loop must next look at this port.
     pub due: Duration,
@@ -72,7 +72,7 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
-    pub fn new(port: &Port, manager_status: Option<ManagerStatus>) -> Result<Self> {
+    pub fn new(port: &Port, manager_status: Option<SubnetManagerInfo>) -> Result<Self> {
         let hca = Arc::clone(&port.context.hca);
         let mut local = Self {
             port: port.clone(),
@@ -154,7 +154,7 @@ impl LocalPort {
             Ok(info) if info.state == PortState::Down => Error::LinkDown { port, waited },
             Ok(info)
                 if info.state != PortState::Active
-                    && manager == Some(ManagerState::NeedsOpenSm) =>
+                    && manager == Some(SubnetManagerState::NeedsOpenSm) =>
             {
                 Error::NeedsOpenSm { port, waited }
             }

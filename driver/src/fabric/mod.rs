@@ -31,7 +31,7 @@ pub use self::api::{
 };
 pub use self::cm::RejectReason;
 pub use self::local::ManagementInfo;
-pub use self::manager::{ManagerState, ManagerStatus};
+pub use self::manager::{SubnetManagerInfo, SubnetManagerState};
 use self::member::Member;
 pub use self::member::Members;
 use self::node::Node;

@@ -86,10 +86,10 @@ impl Search {
     }
 
     fn unknown(&self) -> Error {
-        Error::UnknownAddress(match self.address {
-            Address::Ip(address) => IpAddr::V4(*address.ip()),
-            Address::Gid { gid, .. } => IpAddr::V6(gid),
-        })
+        match self.address {
+            Address::Ip(address) => Error::UnknownAddress { address: IpAddr::V4(*address.ip()) },
+            Address::Gid { gid, .. } => Error::UnknownGid { gid },
+        }
     }
 
     fn ask(&self, gid: Ipv6Addr, local: &mut LocalPort) -> Query {

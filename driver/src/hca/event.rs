@@ -42,7 +42,7 @@ pub enum Event {
     /// sleeps on it is woken every 10 ms, and so misses no completion.
     EventQueueError { kind: u8 },
     /// The card has failed. This is a stream's last event.
-    DeviceFatal(Fault),
+    DeviceFailed(Fault),
     /// This many events were dropped here, as the stream was not read.
     Lost { count: u64 },
 }
@@ -104,7 +104,7 @@ impl Subscribers {
         if streams.fatal.is_some() {
             return;
         }
-        streams.fatal = Some(event).filter(|event| matches!(event, Event::DeviceFatal(_)));
+        streams.fatal = Some(event).filter(|event| matches!(event, Event::DeviceFailed(_)));
         streams.open.iter().filter_map(Weak::upgrade).for_each(|stream| stream.push(event));
         drop(streams);
         tracing::info!("{event}");
@@ -114,7 +114,7 @@ impl Subscribers {
 impl Subscription {
     fn push(&self, event: Event) {
         let mut events = lock(&self.events);
-        let has_room = events.len() < BACKLOG || matches!(event, Event::DeviceFatal(_));
+        let has_room = events.len() < BACKLOG || matches!(event, Event::DeviceFailed(_));
         match events.back_mut() {
             _ if has_room => events.push_back(event),
             Some(Event::Lost { count }) => *count += 1,
@@ -160,7 +160,7 @@ impl fmt::Display for Event {
             Self::EventQueueError { kind } => {
                 write!(f, "the card wrote an impossible event of kind {kind:#04x}")
             }
-            Self::DeviceFatal(fault) => write!(f, "the card has failed: {fault}"),
+            Self::DeviceFailed(fault) => write!(f, "the card has failed: {fault}"),
             Self::Lost { count } => write!(f, "{count} events were lost"),
         }
     }
@@ -175,11 +175,11 @@ mod tests {
         let subscribers = Subscribers::default();
         let stream = subscribers.subscribe().unwrap();
         (0..BACKLOG + 5).for_each(|_| subscribers.publish(Event::PortDown { port: 1 }));
-        (0..2).for_each(|_| subscribers.publish(Event::DeviceFatal(Fault::Gone)));
+        (0..2).for_each(|_| subscribers.publish(Event::DeviceFailed(Fault::Gone)));
 
         let rest: Vec<Event> = std::iter::from_fn(|| stream.pop()).skip(BACKLOG).collect();
-        assert_eq!(rest, [Event::Lost { count: 5 }, Event::DeviceFatal(Fault::Gone)]);
+        assert_eq!(rest, [Event::Lost { count: 5 }, Event::DeviceFailed(Fault::Gone)]);
         assert!(!stream.signal.clear());
-        assert_eq!(subscribers.subscribe().unwrap().pop(), Some(Event::DeviceFatal(Fault::Gone)));
+        assert_eq!(subscribers.subscribe().unwrap().pop(), Some(Event::DeviceFailed(Fault::Gone)));
     }
 }

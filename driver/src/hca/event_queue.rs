@@ -109,7 +109,7 @@ impl EventQueue {
     pub fn start(hca: &Arc<Hca>, try_msix: bool) -> Result<(Self, Interrupt)> {
         if try_msix {
             match Self::start_on(hca, Interrupt::MsiX) {
-                Err(error @ (Error::NoInterrupt(_) | Error::System { .. })) => {
+                Err(error @ (Error::NoInterrupt { .. } | Error::System { .. })) => {
                     tracing::warn!(%error, "MSI-X does not work; trying INTx");
                     hca.platform().disable_msix();
                 }
@@ -191,7 +191,7 @@ fn prove_interrupt(hca: &Hca) -> Result<()> {
             return Ok(result?);
         }
     }
-    Err(Error::NoInterrupt(INTERRUPT_DEADLINE))
+    Err(Error::NoInterrupt { waited: INTERRUPT_DEADLINE })
 }
 
 /// A card that does not learn that its events were read would keep the service thread spinning.
@@ -204,5 +204,5 @@ fn prove_silence(hca: &Hca) -> Result<()> {
         }
         hca.dispatch_events();
     }
-    Err(Error::EndlessInterrupt(INTERRUPT_DEADLINE))
+    Err(Error::EndlessInterrupt { waited: INTERRUPT_DEADLINE })
 }

@@ -83,7 +83,7 @@ impl Firmware {
     fn run_in_host_memory(&mut self) -> Result<()> {
         self.needs_disabling = match self.run(&EnableCardMemory) {
             Ok(_) => true,
-            Err(Error::Command(e)) if e.failure == Failure::Status(Status::NoCardMemory) => false,
+            Err(Error::Command(e)) if e.failure == Failure::Status(Status::NoCardMemory.0) => false,
             Err(error) => return Err(error),
         };
         let area = self.dma.allocate(usize::from(self.info.pages.get()) * PAGE_SIZE)?;

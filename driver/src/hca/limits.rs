@@ -30,9 +30,9 @@ pub struct Limits {
     pub shared_receive_depth: u32,
     /// Completions that a completion queue can hold.
     pub completion_depth: u32,
-    /// Buffers in one request. A receive for datagrams can have one less, here and in the next.
+    /// Buffers in one request. A receive for datagrams can have one less.
     pub segments: u32,
-    /// Buffers in one receive of a shared receive queue.
+    /// Buffers in one receive of a shared receive queue, or for datagrams one less.
     pub shared_receive_segments: u32,
     /// Bytes that a send or write can carry inline. A datagram can carry 32 fewer.
     pub inline_len: u32,

@@ -43,7 +43,7 @@ impl Model {
             pci::DEVICE_ARBEL => Ok(Self::Arbel),
             pci::DEVICE_TAVOR => Ok(Self::Tavor),
             pci::DEVICE_ARBEL_COMPAT => Ok(Self::ArbelCompat),
-            _ if pci::DEVICES_IN_RECOVERY.contains(&device) => Err(Error::RecoveryMode(device)),
+            _ if pci::DEVICES_IN_RECOVERY.contains(&device) => Err(Error::RecoveryMode { device }),
             _ => Err(Error::NotInfiniHost { vendor, device }),
         }
     }

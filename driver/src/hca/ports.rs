@@ -74,7 +74,7 @@ impl Hca {
     pub fn answer(&self, port: u8, input: &MadInput) -> Result<Option<Smp>> {
         let run = || self.firmware.run(&ReceivedMad { port, input });
         match self.watching(port, &transmute!(input.mad), run) {
-            Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket) => Ok(None),
+            Err(Error::Command(e)) if e.failure == Failure::Status(Status::BadPacket.0) => Ok(None),
             reply => reply.map(Some),
         }
     }

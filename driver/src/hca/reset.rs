@@ -84,7 +84,7 @@ fn wait_until(platform: &dyn Platform, answers: impl Fn() -> bool) -> Result<()>
         }
         platform.pause(POLL_INTERVAL);
     }
-    Err(Error::ResetFailed(QUIET_TIME + POLL_INTERVAL * POLLS))
+    Err(Error::ResetFailed { waited: QUIET_TIME + POLL_INTERVAL * POLLS })
 }
 
 impl Saved {
@@ -120,7 +120,7 @@ impl Saved {
         config::write(platform, offsets::COMMAND, self.command | ENABLED)?;
         match config::read::<u16>(platform, offsets::COMMAND)? {
             now if now != !0 && now & ENABLED == ENABLED => Ok(()),
-            _ => Err(Error::ResetFailed(QUIET_TIME)),
+            _ => Err(Error::ResetFailed { waited: QUIET_TIME }),
         }
     }
 }

@@ -38,7 +38,7 @@ impl Hca {
         let Some(stopped) = self.firmware.stopped() else { return false };
         let alert = if stopped.cut_off { Alert::CutOff } else { Alert::Failed };
         lock(&self.watches.0).by_number.values().for_each(|watch| watch.alert(alert));
-        self.subscribers.publish(Event::DeviceFatal(stopped.fault));
+        self.subscribers.publish(Event::DeviceFailed(stopped.fault));
         true
     }
 }

@@ -46,6 +46,7 @@ pub enum Subject {
 
 /// How a check came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Verdict {
     /// All is well.
     Passed,

@@ -38,7 +38,8 @@ pub struct Host {
     root: PathBuf,
 }
 
-/// An InfiniHost card in a slot, which need not be open. Each call looks at it anew.
+/// An InfiniHost card in a slot, which need not be open. Each call but [`model`](Self::model) looks
+/// at it anew.
 #[derive(Clone, Debug)]
 pub struct Card {
     host: Host,
@@ -85,11 +86,11 @@ impl Host {
     pub fn card(&self, address: PciAddress) -> Result<Card> {
         let path = self.device(address);
         if !path.is_dir() {
-            return Err(Error::NoSuchDevice(address.to_string()));
+            return Err(Error::NoSuchDevice { address });
         }
         let id = |name| read_id(&path, name).map_err(Error::system("read a device's IDs in sysfs"));
         let model = match Model::from_pci_ids(id("vendor")?, id("device")?) {
-            Err(Error::RecoveryMode(device)) => Err(device),
+            Err(Error::RecoveryMode { device }) => Err(device),
             other => Ok(other?),
         };
         Ok(Card { host: self.clone(), address, model })
@@ -134,7 +135,7 @@ impl Card {
     /// # Errors
     /// [`Error::RecoveryMode`] if it has no working firmware.
     pub fn model(&self) -> Result<Model> {
-        self.model.map_err(Error::RecoveryMode)
+        self.model.map_err(|device| Error::RecoveryMode { device })
     }
 
     /// The kernel driver that holds it, such as `ib_mthca` or `vfio-pci`.

@@ -188,7 +188,10 @@ impl<T: Held> CompletionRing<T> {
             self.found = self.end_any(subject, arrival, transmute!(dwords));
             if self.found.is_none() {
                 self.cqes.oldest().iter_mut().for_each(OldestCqe::release);
-                return Err(PollError::UnknownRequest { qp: subject.queue.qp(), wqe: subject.wqe });
+                return Err(PollError::UnknownRequest {
+                    queue_pair: subject.queue.qp(),
+                    address: subject.wqe,
+                });
             }
         } else if cut_off || failed {
             let left = self.queues.iter_mut().filter(|_| cut_off).find_map(cancel);

@@ -33,7 +33,7 @@ pub struct ChannelBuilder {
     segments: u32,
     inline_len: u32,
     piece_len: u32,
-    backlog: usize,
+    detached_limit: usize,
     receives: u16,
     receive_len: u32,
     message_len: u32,
@@ -68,7 +68,7 @@ impl ProtectionDomain {
             segments: 8,
             inline_len: 220,
             piece_len: port.context.hca.limits.message_len,
-            backlog: 1024,
+            detached_limit: 1024,
             receives: 14,
             receive_len: 4096,
             message_len: 1 << 20,
@@ -102,9 +102,9 @@ impl ChannelBuilder {
     }
 
     /// While this many [detached](super::Transfer::detach) transfers have not been collected, any
-    /// more are refused as [`Backlogged`](super::TransferError::Backlogged). The default is 1024.
-    pub fn backlog(self, transfers: usize) -> Self {
-        Self { backlog: transfers, ..self }
+    /// more are refused as [`TooManyDetached`](super::TransferError::TooManyDetached). The default is 1024.
+    pub fn detached_limit(self, transfers: usize) -> Self {
+        Self { detached_limit: transfers, ..self }
     }
 
     /// The peer may send `count` parts of up to `len` bytes beyond the message that is next to be
@@ -135,7 +135,7 @@ impl ChannelBuilder {
     /// [`Error::Invalid`] or [`Error::OverLimit`] for a setting out of range, and those of
     /// [`QueuePairBuilder::build`](crate::QueuePairBuilder::build) and
     /// [`QueuePair::start_connecting`].
-    pub fn connect(&self, address: impl ToAddress) -> Result<Opening> {
+    pub fn start_connecting(&self, address: impl ToAddress) -> Result<Opening> {
         self.open(|qp, options| qp.start_connecting(address, options))
     }
 
@@ -165,8 +165,10 @@ impl ChannelBuilder {
 
     fn build(&self) -> Result<(QueuePair<Rc>, Parts)> {
         let sizes = [self.queue_depth, self.piece_len, self.receives.into(), self.receive_len];
-        if sizes.contains(&0) || self.backlog == 0 {
-            return Err(Error::Invalid("a channel's depth, piece, backlog or receive window of 0"));
+        if sizes.contains(&0) || self.detached_limit == 0 {
+            return Err(Error::Invalid(
+                "a channel's depth, piece, detached limit or receive window of 0",
+            ));
         }
         if !self.options.private_data.is_empty() {
             return Err(Error::Invalid("private data for a channel"));
@@ -225,7 +227,7 @@ impl Parts {
         };
         Ok(Channel {
             capacity,
-            backlog: settings.backlog,
+            detached_limit: settings.detached_limit,
             message_len: peer.message_len.get(),
             can_read: connection.read_depth() > 0,
             link: Link {
@@ -252,6 +254,11 @@ impl Opening {
     pub fn wait(self) -> Result<Channel> {
         let connected = self.connecting.wait()?;
         self.parts.expect("they go only with the connection").into_channel(connected)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.connecting.is_finished()
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::job::{Job, Operation};
 use super::link::Link;
 use super::outgoing::Claim;
-use super::source::sealed::Given;
+use super::source::Given;
 use super::{Descriptor, Failure, Pending, Source, Transfer};
 use crate::error::{PostError, TransferError};
 use crate::fabric::Connection;
@@ -30,7 +30,7 @@ use crate::verbs::{BufferList, Capacity, Port, ProtectionDomain};
 pub struct Channel {
     pub(super) link: Link,
     pub(super) capacity: Capacity,
-    pub(super) backlog: usize,
+    pub(super) detached_limit: usize,
     /// The longest that the peer takes.
     pub(super) message_len: u32,
     pub(super) can_read: bool,
@@ -51,6 +51,11 @@ pub enum Activity {
 impl Channel {
     /// Starts writing `source` at `offset` in the peer's memory. It ends when the peer's card has
     /// all of it.
+    ///
+    /// # Errors
+    /// The transfer gives them: [`TransferError::NotWritable`], [`TransferError::OutOfBounds`],
+    /// [`TransferError::OffsetOverflow`], [`TransferError::TooManyDetached`], [`TransferError::Post`],
+    /// or why the channel has [ended](TransferError::ends_channel).
     pub fn write(&mut self, source: impl Source, to: &Descriptor, offset: u64) -> Transfer<'_> {
         let given = source.give(&mut self.link.outgoing.spare);
         let place = to.is_writable().then(|| to.locate(offset, given.len()));
@@ -58,6 +63,9 @@ impl Channel {
     }
 
     /// Starts filling `destination`, each buffer up to its length, from `offset` in the peer's memory.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write), with [`TransferError::NotReadable`].
     pub fn read(
         &mut self,
         destination: impl Into<BufferList>,
@@ -75,6 +83,9 @@ impl Channel {
 
     /// Starts sending a message. It ends when the peer's card has all of it. While the peer is slow
     /// to receive it waits here, and so does every transfer behind it.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write), with [`TransferError::MessageTooLong`] in place of the first three.
     pub fn send(&mut self, message: impl Source) -> Transfer<'_> {
         let given = message.give(&mut self.link.outgoing.spare);
         let (len, limit) = (given.len(), self.message_len);
@@ -83,8 +94,8 @@ impl Channel {
         self.start(fits.then_some(Operation::Send).ok_or(too_long), given)
     }
 
-    /// Waits for the peer's next message, or with `None` for the connection to be closed. Dropping
-    /// the wait loses no message.
+    /// Waits for the peer's next message. `None` means that the connection is closed; a timeout is
+    /// [`TransferError::TimedOut`]. Dropping the wait loses no message.
     pub fn receive(&mut self) -> Pending<'_, Option<Vec<u8>>> {
         Pending::new(self, |link| match (link.incoming.take(), &link.halves) {
             (Some(message), _) => {
@@ -126,8 +137,13 @@ impl Channel {
         })
     }
 
-    /// Who the peer is, and the way to disconnect and hear that it knows.
-    pub fn connection(&mut self) -> &mut Connection {
+    /// Who the peer is.
+    pub fn connection(&self) -> &Connection {
+        &self.link.connection
+    }
+
+    /// The way to disconnect, and to hear that the peer knows.
+    pub fn connection_mut(&mut self) -> &mut Connection {
         &mut self.link.connection
     }
 
@@ -162,8 +178,8 @@ impl Channel {
             (Given::Buffers(list), _) if !list.iter().all(|buffer| self.domain.owns(buffer)) => {
                 Err(TransferError::Post(PostError::WrongDomain))
             }
-            _ if self.detached() >= self.backlog => {
-                Err(TransferError::Backlogged { limit: self.backlog })
+            _ if self.detached() >= self.detached_limit => {
+                Err(TransferError::TooManyDetached { limit: self.detached_limit })
             }
             _ => Ok(()),
         }

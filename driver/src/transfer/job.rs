@@ -9,7 +9,7 @@
 use std::mem;
 
 use super::credits::Credits;
-use super::source::sealed::Given;
+use super::source::Given;
 use crate::error::PostError;
 use crate::verbs::{
     Buffer, BufferList, BufferPool, Inline, Payload, RawSegment, RawSegments, Rc, RemoteAddress,
@@ -205,7 +205,7 @@ impl Cursor {
             let Some(buffer) = self.rest.iter().next() else { break };
             let len = (buffer.data_len() - self.offset).min(most - taken);
             if len == 0 {
-                self.passed.extend(self.rest.next());
+                self.passed.extend(self.rest.pop_front());
                 self.offset = 0;
                 continue;
             }

@@ -74,7 +74,7 @@ impl Link {
     }
 
     fn take(&mut self, polled: Result<Completion, PollError>) {
-        if let Err(cause) = polled.map_err(TransferError::Card).and_then(|done| self.pass_on(done))
+        if let Err(cause) = polled.map_err(TransferError::Poll).and_then(|done| self.pass_on(done))
         {
             self.shut_down(cause);
         }
@@ -92,7 +92,7 @@ impl Link {
             Ok(()) => Ok(()),
             Err(WorkError::Flushed) if self.connection.is_open() => Err(TransferError::Stopped),
             Err(WorkError::Flushed) => Err(TransferError::Closed),
-            Err(WorkError::Cancelled) => Err(TransferError::Card(PollError::DeviceFailed)),
+            Err(WorkError::Cancelled) => Err(TransferError::Poll(PollError::DeviceFailed)),
             Err(WorkError::LocalLength) if is_receive => {
                 Err(TransferError::BadPeer("a part beyond our limit"))
             }

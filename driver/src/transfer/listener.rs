@@ -15,8 +15,10 @@ use crate::verbs::Rc;
 /// Requests that have been accepted, and that the peers have yet to confirm.
 const MOST_OPENING: usize = 64;
 
-/// Accepts every peer that asks for a channel, up to 64 at a time. One that is slow, fails or speaks
-/// something else holds up no other, and is not reported.
+/// Accepts every peer that asks for a channel, but only while [`wait`](Self::wait) or
+/// [`next_channel`](Self::next_channel) runs. Up to 64 can be opening at once. One that is slow, fails
+/// or speaks something else holds up no other, and is not reported.
+#[must_use = "dropping it ends the listening"]
 pub struct ChannelListener {
     listener: Listener<Rc>,
     opening: Vec<Opening>,
@@ -27,7 +29,7 @@ impl ChannelBuilder {
     /// Listens as [`Port::listen`](crate::Port::listen) does.
     ///
     /// # Errors
-    /// [`Error::ServiceInUse`], and as for [`connect`](Self::connect).
+    /// [`Error::ServiceInUse`], and as for [`start_connecting`](Self::start_connecting).
     pub fn listen(&self, service: impl Into<Service>) -> Result<ChannelListener> {
         self.check()?;
         let listener = self.port.listen(service)?;
@@ -44,16 +46,16 @@ impl ChannelListener {
     /// Finishes with the next channel. Dropping the future loses none.
     ///
     /// # Errors
-    /// [`Error::DeviceFailed`], or [`Error::Exhausted`] or [`Error::Pin`] if there is no room for a
-    /// channel. That peer is then rejected, and the listener goes on.
-    pub async fn accept(&mut self) -> Result<Channel> {
+    /// The [common ones](Error#common-errors), such as [`Error::Exhausted`] if there is no room for a
+    /// channel. That peer is then rejected. Unless the card has failed, the listener goes on.
+    pub async fn next_channel(&mut self) -> Result<Channel> {
         poll_fn(|context| self.poll_accept(context)).await
     }
 
     /// Sleeps until there is a channel and returns it, or returns `None` after `timeout`.
     ///
     /// # Errors
-    /// As for [`accept`](Self::accept).
+    /// As for [`next_channel`](Self::next_channel).
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Channel>> {
         let port = self.settings.port.clone();
         let poll = |waker: &_| self.poll_accept(&mut Context::from_waker(waker));

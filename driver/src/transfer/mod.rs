@@ -11,7 +11,7 @@
 //!
 //! port.set_ip_address([192, 0, 2, 1].into(), TIMEOUT)?;
 //! let mut listener = pd.channel(&port).listen(7471)?;
-//! let opening = pd.channel(&port).connect("192.0.2.1:7471")?;
+//! let opening = pd.channel(&port).start_connecting("192.0.2.1:7471")?;
 //! let (mut server, mut client) = (listener.wait(TIMEOUT)?.unwrap(), opening.wait()?);
 //!
 //! let exposure = pd.expose(pd.buffer(4096)?, access::Write)?;

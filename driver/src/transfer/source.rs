@@ -1,24 +1,22 @@
 //! What can be written or sent.
 
-use self::sealed::{Given, Giving};
 use crate::verbs::{Buffer, BufferList};
 
 /// A [`Buffer`], an array of them or a [`BufferList`], which the card reads where they lie. Or plain
 /// bytes, such as `&[u8]`, `&str` or `Vec<u8>`, which are copied a few KiB at a time.
 ///
 /// Only buffers come back from a transfer. Lend a vector that is to be tried again after a refusal.
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait Source: Giving {}
 
-pub(super) mod sealed {
-    pub enum Given {
-        Buffers(super::BufferList),
-        Bytes(Vec<u8>),
-    }
+pub(crate) enum Given {
+    Buffers(BufferList),
+    Bytes(Vec<u8>),
+}
 
-    pub trait Giving {
-        /// Borrowed bytes are copied into the storage of `spare`, which is empty.
-        fn give(self, spare: &mut Vec<u8>) -> Given;
-    }
+pub(crate) trait Giving {
+    /// Borrowed bytes are copied into the storage of `spare`, which is empty.
+    fn give(self, spare: &mut Vec<u8>) -> Given;
 }
 
 impl Source for Buffer {}

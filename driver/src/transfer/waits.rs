@@ -54,7 +54,7 @@ type Goal<T> = fn(&mut Link) -> Option<Result<T, TransferError>>;
 impl Done {
     /// The first of its buffers, which is often the only one.
     pub fn into_buffer(mut self) -> Option<Buffer> {
-        self.buffers.next()
+        self.buffers.pop_front()
     }
 }
 
@@ -99,7 +99,8 @@ impl<'a> Transfer<'a> {
     /// ```
     ///
     /// # Errors
-    /// If it was refused, as it is while the [backlog](super::ChannelBuilder::backlog) is full.
+    /// If it was refused, as it is while the channel is at its
+    /// [limit](super::ChannelBuilder::detached_limit).
     pub fn detach(mut self) -> Result<(), Failure> {
         if self.claim()? == Claim::Awaited {
             self.channel.link.outgoing.detach();
@@ -110,6 +111,7 @@ impl<'a> Transfer<'a> {
 
     /// Withdraws it and gives its buffers back, if none of it has reached the card. Otherwise it
     /// returns `None` and the transfer runs to its end, so the peer never gets a part of one.
+    /// For plain bytes the list is empty.
     pub fn cancel(mut self) -> Option<BufferList> {
         match self.claim() {
             Ok(claim) => {
@@ -163,7 +165,8 @@ impl<'a, T> Pending<'a, T> {
     /// Sleeps until it is over. With a `timeout` of zero it only polls, and makes no system call.
     ///
     /// # Errors
-    /// [`TransferError::TimedOut`], or why the channel has failed.
+    /// [`TransferError::TimedOut`], [`TransferError::CannotSleep`], or why the channel has
+    /// [ended](TransferError::ends_channel).
     pub fn wait(self, timeout: Duration) -> Result<T, TransferError> {
         self.channel.wait_for(timeout, self.goal)?
     }

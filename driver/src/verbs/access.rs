@@ -1,7 +1,8 @@
 //! What a peer may do with a [`MemoryRegion`](crate::MemoryRegion).
 
 /// A kind of remote access.
-pub trait Access: sealed::Rights {}
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait Access: Rights {}
 
 /// Any but [`Windows`].
 pub trait Direct: Access {}
@@ -31,20 +32,18 @@ pub struct Atomic;
 #[derive(Clone, Copy, Debug)]
 pub struct Windows;
 
-mod sealed {
-    pub trait Rights {
-        const READ: bool;
-        const WRITE: bool;
-        const ATOMIC: bool;
-        const BINDABLE: bool;
-    }
+pub(crate) trait Rights {
+    const READ: bool;
+    const WRITE: bool;
+    const ATOMIC: bool;
+    const BINDABLE: bool;
 }
 
 macro_rules! access {
     ($($name:ident: $read:literal, $write:literal, $atomic:literal, $bindable:literal;)*) => {$(
         impl Access for $name {}
 
-        impl sealed::Rights for $name {
+        impl Rights for $name {
             const READ: bool = $read;
             const WRITE: bool = $write;
             const ATOMIC: bool = $atomic;

@@ -35,7 +35,7 @@ pub struct Recipient<'a> {
 }
 
 /// Where a datagram came from. See [`Completion::sender`](crate::Completion::sender).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Sender {
     /// The LID of its port.
@@ -51,18 +51,18 @@ pub struct Sender {
 }
 
 /// A received global route header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct GlobalHeader {
     /// The sender's GID.
     pub source: Ipv6Addr,
     /// One of our port's GIDs, or a multicast group's.
     pub destination: Ipv6Addr,
-    /// As in IPv6, as are the next two.
+    /// As in IPv6.
     pub traffic_class: u8,
-    /// It has 20 bits.
+    /// As in IPv6, with 20 bits.
     pub flow_label: u32,
-    /// What is left of it.
+    /// The hops that it had left.
     pub hop_limit: u8,
 }
 

@@ -96,7 +96,7 @@ impl ProtectionDomain {
     /// A pool of `count` zeroed buffers of `len` bytes each.
     ///
     /// # Errors
-    /// As for [`buffer`](Self::buffer).
+    /// As for [`buffer`](Self::buffer), and [`Error::OverLimit`] for more than 2²⁴ buffers.
     pub fn buffer_pool(&self, count: usize, len: usize) -> Result<BufferPool> {
         let stride = check_len(len)?.next_multiple_of(ALIGNMENT);
         let total = within("a buffer count", count, MAX_POOL_BUFFERS)? * stride;
@@ -280,6 +280,13 @@ impl Deref for Buffer {
 impl AsRef<[u8]> for Buffer {
     #[inline]
     fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
         self
     }
 }

@@ -5,10 +5,16 @@ use std::fmt;
 use super::Buffer;
 
 /// Buffers that make up one message, in order. It is one pointer, and never allocates.
-///
-/// Iterating takes the buffers out, first to last.
 #[derive(Default)]
 pub struct BufferList(Option<Buffer>);
+
+/// The buffers of a [`BufferList`], left in it.
+#[derive(Clone, Debug)]
+pub struct Buffers<'a>(Option<&'a Buffer>);
+
+/// The buffers of a [`BufferList`], taken out of it.
+#[derive(Debug)]
+pub struct IntoBuffers(BufferList);
 
 impl BufferList {
     /// An empty list, which is also the payload of a message of no bytes.
@@ -22,6 +28,19 @@ impl BufferList {
         self.extend([buffer]);
     }
 
+    /// Takes the first buffer out.
+    #[inline]
+    pub fn pop_front(&mut self) -> Option<Buffer> {
+        let mut first = self.0.take()?;
+        self.0 = first.next_mut().take();
+        Some(first)
+    }
+
+    /// Counts its buffers, not their bytes.
+    pub fn len(&self) -> usize {
+        self.iter().count()
+    }
+
     /// Whether it has no buffers.
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -30,8 +49,8 @@ impl BufferList {
 
     /// The buffers, left in the list.
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = &Buffer> + Clone {
-        std::iter::successors(self.0.as_ref(), |buffer| buffer.next())
+    pub fn iter(&self) -> Buffers<'_> {
+        Buffers(self.0.as_ref())
     }
 
     /// Sets the lengths as for a message of `len` bytes, which fills each buffer in turn.
@@ -54,18 +73,45 @@ impl BufferList {
     #[inline(never)]
     fn drop_buffers(first: Buffer) {
         // One at a time, as each goes to its pool alone.
-        Self(Some(first)).by_ref().for_each(drop);
+        Self(Some(first)).into_iter().for_each(drop);
     }
 }
 
-impl Iterator for BufferList {
+impl<'a> Iterator for Buffers<'a> {
+    type Item = &'a Buffer;
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a Buffer> {
+        self.0.inspect(|buffer| self.0 = buffer.next())
+    }
+}
+
+impl Iterator for IntoBuffers {
     type Item = Buffer;
 
     #[inline]
     fn next(&mut self) -> Option<Buffer> {
-        let mut first = self.0.take()?;
-        self.0 = first.next_mut().take();
-        Some(first)
+        self.0.pop_front()
+    }
+}
+
+impl<'a> IntoIterator for &'a BufferList {
+    type Item = &'a Buffer;
+    type IntoIter = Buffers<'a>;
+
+    #[inline]
+    fn into_iter(self) -> Buffers<'a> {
+        self.iter()
+    }
+}
+
+impl IntoIterator for BufferList {
+    type Item = Buffer;
+    type IntoIter = IntoBuffers;
+
+    #[inline]
+    fn into_iter(self) -> IntoBuffers {
+        IntoBuffers(self)
     }
 }
 

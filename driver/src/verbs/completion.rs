@@ -24,7 +24,7 @@ pub struct Completion {
     pub kind: CompletionKind,
     /// The bytes that it moved, or 0 if it failed.
     pub len: u32,
-    /// Of a receive: the sender's immediate data.
+    /// Of a receive: the sender's immediate data, in host order.
     pub immediate: Option<u32>,
     /// The number of its queue pair.
     pub queue_pair: u32,
@@ -78,7 +78,7 @@ impl Completion {
     /// The first of its buffers, which for most requests is the only one.
     #[inline]
     pub fn into_buffer(mut self) -> Option<Buffer> {
-        self.buffers.next()
+        self.buffers.pop_front()
     }
 
     /// The window of a bind or unbind, whether or not that succeeded.

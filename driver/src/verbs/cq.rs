@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -78,12 +78,12 @@ impl CompletionQueue {
     ///
     /// # Errors
     /// [`Error::OverLimit`] beyond [`Limits::completion_depth`](crate::Limits::completion_depth),
-    /// and [`Error::Promised`] if it would shrink below what its queue pairs have reserved.
+    /// and [`Error::BelowReserved`] if it would shrink below what its queue pairs have reserved.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         let Size { entries, lag, capacity } = Size::holding(&self.shared.context.hca, capacity)?;
         let mut room = lock(&self.shared.room);
         if capacity < room.capacity && u64::from(capacity) < room.reserved {
-            return Err(Error::Promised { capacity, reserved: room.reserved });
+            return Err(Error::BelowReserved { capacity, reserved: room.reserved });
         }
         self.ring.synchronize();
         if capacity != room.capacity {
@@ -140,7 +140,7 @@ impl CompletionQueue {
     /// Sleeps until there is a completion and returns it, or returns `None` after `timeout`.
     ///
     /// # Errors
-    /// As for [`poll`](Self::poll), or [`Error::System`] if there is no descriptor to sleep on.
+    /// As for [`poll`](Self::poll), or [`Error::System`] if there is no file descriptor to sleep on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         self.sleep(Wake::Any, timeout)
     }
@@ -188,7 +188,7 @@ impl CompletionQueue {
         polled.transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// A descriptor for an event loop to watch, together with [`poll_or_arm`](Self::poll_or_arm).
+    /// A file descriptor for an event loop to watch, together with [`poll_or_arm`](Self::poll_or_arm).
     ///
     /// # Errors
     /// [`Error::System`] if the process can have no more.
@@ -249,6 +249,12 @@ impl Wake {
             Self::Any => ArmCommand::Any,
             Self::Solicited => ArmCommand::Solicited,
         }
+    }
+}
+
+impl AsRawFd for Notifier {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -14,39 +14,47 @@ use crate::platform::Deadline;
 /// A device's events, from the moment that [`Device::events`](crate::Device::events) made it, or
 /// [from the open](crate::OpenOptions::early_events). Every stream gets all of them.
 ///
-/// Its descriptor is readable for as long as there is an event to take.
+/// Its file descriptor is readable for as long as there is an event to take.
 pub struct EventStream {
     subscription: Arc<Subscription>,
+    has_ended: bool,
     context: Arc<Context>,
 }
 
 impl EventStream {
     pub(crate) fn new(context: &Arc<Context>, subscription: Arc<Subscription>) -> Self {
-        Self { subscription, context: Arc::clone(context) }
+        Self { subscription, has_ended: false, context: Arc::clone(context) }
     }
 
     /// The next event, if there is one.
     pub fn poll(&mut self) -> Option<Event> {
-        self.subscription.pop()
+        let event = self.subscription.pop();
+        self.has_ended |= matches!(event, Some(Event::DeviceFailed(_)));
+        event
     }
 
     /// Sleeps until there is an event and returns it, or returns `None` after `timeout`.
     pub fn wait(&mut self, timeout: Duration) -> Option<Event> {
-        let platform = self.context.hca.platform();
+        let hca = Arc::clone(&self.context.hca);
+        let platform = hca.platform();
         let deadline = Deadline::after(platform, timeout);
         loop {
-            match (self.subscription.pop(), deadline.remaining()) {
+            match (self.poll(), deadline.remaining()) {
                 (None, Some(left)) => platform.wait(&[&self.subscription.signal], left),
                 (event, _) => return event,
             }
         }
     }
 
-    /// Finishes with the next event. Dropping the future loses none.
-    pub async fn next_event(&mut self) -> Event {
+    /// Finishes with the next event, or with `None` once [`Event::DeviceFailed`] has been taken.
+    /// Dropping the future loses none.
+    pub async fn next_event(&mut self) -> Option<Event> {
         poll_fn(|context| {
             self.subscription.waiter.register(context.waker(), &self.context.hca.tasks);
-            self.subscription.pop().map_or(Poll::Pending, Poll::Ready)
+            match self.poll() {
+                None if !self.has_ended => Poll::Pending,
+                event => Poll::Ready(event),
+            }
         })
         .await
     }
@@ -56,6 +64,12 @@ impl EventStream {
 impl Drop for EventStream {
     fn drop(&mut self) {
         self.subscription.waiter.forget();
+    }
+}
+
+impl AsRawFd for EventStream {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

@@ -28,6 +28,7 @@ use crate::error::{Error, PostError, Refused, Result};
 /// assert_eq!(&exposure.revoke()?[..], b"ping");
 /// # Ok(()) }
 /// ```
+#[must_use = "dropping it revokes it"]
 pub struct Exposure<A> {
     // The key goes before the buffer. Nothing else may hold the region or its registration.
     region: MemoryRegion<A>,

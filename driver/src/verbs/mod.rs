@@ -30,14 +30,14 @@ use std::sync::Arc;
 
 pub use self::address::{AddressHandle, GlobalHeader, Recipient, Sender};
 pub use self::buffer::{Buffer, BufferPool};
-pub use self::buffer_list::BufferList;
+pub use self::buffer_list::{BufferList, Buffers, IntoBuffers};
 pub use self::completion::{Completion, CompletionKind};
 pub use self::cq::{CompletionQueue, Notifier, Wake};
 pub use self::domain::ProtectionDomain;
 pub use self::events::EventStream;
 pub use self::exposure::Exposure;
 pub(crate) use self::kept::{KeptPages, ReleasedPages};
-pub use self::op::Operation;
+pub(crate) use self::op::Operation;
 pub use self::path::{GlobalRoute, Path, StaticRate};
 pub use self::payload::{Destination, Inline, Payload, RawSegment, RawSegments};
 pub use self::port::{Mtu, Port, PortCounters, PortInfo, PortState};

@@ -3,16 +3,17 @@
 use mthca_abi::card::Number;
 use mthca_abi::card::wqe::{AtomicSegment, RemoteSegment, WqeOpcode};
 
-use self::sealed::Encode;
 use super::payload::Bounds;
 use super::{CompletionKind, Connected, Rc, Recipient, RemoteAddress, Ud};
 use crate::error::PostError;
 use crate::ring::wqe::Wqe;
 
 /// An operation that the transport `T` has.
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait Operation<T>: Encode {}
 
 /// An operation that can complete one of the peer's receives.
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait Notifying: Encode {}
 
 /// See [`Request::send`](crate::Request::send).
@@ -57,34 +58,30 @@ impl Notifying for Send {}
 impl Notifying for SendTo<'_> {}
 impl Notifying for Write {}
 
-mod sealed {
-    use super::{Bounds, CompletionKind, PostError, Wqe, WqeOpcode};
+pub(crate) trait Encode {
+    const KIND: CompletionKind;
 
-    pub trait Encode {
-        const KIND: CompletionKind;
-
-        #[inline(always)]
-        fn opcode(has_immediate: bool) -> WqeOpcode {
-            match (Self::KIND, has_immediate) {
-                (CompletionKind::Write, false) => WqeOpcode::Write,
-                (CompletionKind::Write, true) => WqeOpcode::WriteWithImmediate,
-                (CompletionKind::Read, _) => WqeOpcode::Read,
-                (CompletionKind::CompareSwap, _) => WqeOpcode::CompareSwap,
-                (CompletionKind::FetchAdd, _) => WqeOpcode::FetchAdd,
-                (_, false) => WqeOpcode::Send,
-                (_, true) => WqeOpcode::SendWithImmediate,
-            }
+    #[inline(always)]
+    fn opcode(has_immediate: bool) -> WqeOpcode {
+        match (Self::KIND, has_immediate) {
+            (CompletionKind::Write, false) => WqeOpcode::Write,
+            (CompletionKind::Write, true) => WqeOpcode::WriteWithImmediate,
+            (CompletionKind::Read, _) => WqeOpcode::Read,
+            (CompletionKind::CompareSwap, _) => WqeOpcode::CompareSwap,
+            (CompletionKind::FetchAdd, _) => WqeOpcode::FetchAdd,
+            (_, false) => WqeOpcode::Send,
+            (_, true) => WqeOpcode::SendWithImmediate,
         }
-
-        /// Whether the queue can take it with a payload of `len` bytes.
-        #[inline(always)]
-        fn check(&self, _bounds: &Bounds, _len: u32) -> Result<(), PostError> {
-            Ok(())
-        }
-
-        /// Writes the segments between the control segment and the data.
-        fn write(&self, wqe: &mut Wqe<'_>);
     }
+
+    /// Whether the queue can take it with a payload of `len` bytes.
+    #[inline(always)]
+    fn check(&self, _bounds: &Bounds, _len: u32) -> Result<(), PostError> {
+        Ok(())
+    }
+
+    /// Writes the segments between the control segment and the data.
+    fn write(&self, wqe: &mut Wqe<'_>);
 }
 
 impl Encode for Send {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result, within};
 
 /// The way to a port or a multicast group, for an [`AddressHandle`](crate::AddressHandle) or as a
 /// connection's [alternate path](crate::SendQueue::set_alternate_path).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Path {
     pub(super) lid: u16,
@@ -37,7 +37,7 @@ pub enum StaticRate {
 }
 
 /// The fields of a global route header, apart from the peer's GID. Each is 0 by default.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct GlobalRoute {
     pub(crate) gid_index: u8,

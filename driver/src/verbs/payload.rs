@@ -2,7 +2,6 @@
 
 use mthca_abi::card::wqe::DataSegment;
 
-use self::sealed::Segments;
 use super::buffer::MAX_LEN;
 use super::{Buffer, BufferList, ProtectionDomain};
 use crate::error::PostError;
@@ -11,6 +10,7 @@ use crate::ring::wqe::Wqe;
 
 /// What can be sent or written: a [`Buffer`], a [`BufferList`], [`Inline`] bytes or
 /// [`RawSegments`].
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait Payload: Segments {}
 
 /// What can be received or read into: any [`Payload`] but [`Inline`].
@@ -28,7 +28,7 @@ pub struct RawSegment {
     pub address: u64,
     /// Under 2 GiB.
     pub len: u32,
-    /// A key of the queue pair's protection domain.
+    /// [`Buffer::local_key`], or a region's remote key, of the queue pair's protection domain.
     pub key: u32,
 }
 
@@ -47,21 +47,17 @@ pub struct Bounds {
     pub(super) reads: bool,
 }
 
-pub(super) mod sealed {
-    use super::{Bounds, BufferList, PostError, Wqe};
-
-    /// With `whole`, buffers count by their capacity instead of their length.
-    pub trait Segments {
-        /// Whether it needs none of the care that `is_plain` spares the next two.
-        #[inline(always)]
-        fn is_plain(&self, _bounds: &Bounds, _whole: bool) -> bool {
-            true
-        }
-        /// The message's length, or with `whole` a bound on it, if the queue can take it.
-        fn measure(&self, bounds: &Bounds, whole: bool, is_plain: bool) -> Result<u32, PostError>;
-        /// Writes the data segments, and returns what must be kept until the request completes.
-        fn write(self, wqe: &mut Wqe<'_>, whole: bool, is_plain: bool) -> BufferList;
+/// With `whole`, buffers count by their capacity instead of their length.
+pub(crate) trait Segments {
+    /// Whether it needs none of the care that `is_plain` spares the next two.
+    #[inline(always)]
+    fn is_plain(&self, _bounds: &Bounds, _whole: bool) -> bool {
+        true
     }
+    /// The message's length, or with `whole` a bound on it, if the queue can take it.
+    fn measure(&self, bounds: &Bounds, whole: bool, is_plain: bool) -> Result<u32, PostError>;
+    /// Writes the data segments, and returns what must be kept until the request completes.
+    fn write(self, wqe: &mut Wqe<'_>, whole: bool, is_plain: bool) -> BufferList;
 }
 
 impl<'a> RawSegments<'a> {

@@ -42,26 +42,41 @@ pub struct PortInfo {
     pub rate_mbps: u32,
 }
 
-/// What a port has counted. Each counter stops at its maximum, until a performance manager clears it.
+/// What a port has counted. The card's counters have 4 to 32 bits, and each stops at its maximum
+/// until a performance manager clears it. They are given here with `perfquery`'s names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "they are those of InfiniBand's PortCounters")]
 pub struct PortCounters {
+    /// `PortXmitData`, in bytes.
     pub sent_bytes: u64,
+    /// `PortRcvData`, in bytes.
     pub received_bytes: u64,
-    pub sent_packets: u32,
-    pub received_packets: u32,
-    pub symbol_errors: u16,
-    pub link_recoveries: u8,
-    pub link_downs: u8,
-    pub receive_errors: u16,
-    pub remote_physical_errors: u16,
-    pub send_discards: u16,
-    pub send_constraint_errors: u8,
-    pub receive_constraint_errors: u8,
-    pub link_integrity_errors: u8,
-    pub buffer_overruns: u8,
-    pub management_drops: u16,
+    /// `PortXmitPkts`.
+    pub sent_packets: u64,
+    /// `PortRcvPkts`.
+    pub received_packets: u64,
+    /// `SymbolErrorCounter`.
+    pub symbol_errors: u64,
+    /// `LinkErrorRecoveryCounter`.
+    pub link_recoveries: u64,
+    /// `LinkDownedCounter`.
+    pub link_downs: u64,
+    /// `PortRcvErrors`.
+    pub receive_errors: u64,
+    /// `PortRcvRemotePhysicalErrors`.
+    pub remote_physical_errors: u64,
+    /// `PortXmitDiscards`.
+    pub send_discards: u64,
+    /// `PortXmitConstraintErrors`.
+    pub send_constraint_errors: u64,
+    /// `PortRcvConstraintErrors`.
+    pub receive_constraint_errors: u64,
+    /// `LocalLinkIntegrityErrors`.
+    pub link_integrity_errors: u64,
+    /// `ExcessiveBufferOverrunErrors`.
+    pub buffer_overruns: u64,
+    /// `VL15Dropped`.
+    pub management_drops: u64,
 }
 
 /// How far a port's link has come.
@@ -78,14 +93,18 @@ pub enum PortState {
     Active,
 }
 
-/// The largest payload of a packet.
+/// The largest payload of a packet. A cast gives InfiniBand's code, as `ibv_mtu` has it, and
+/// [`bytes`](Self::bytes) the size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Mtu {
+    /// 256 bytes.
     Bytes256 = 1,
+    /// 512 bytes.
     Bytes512 = 2,
+    /// 1024 bytes.
     Bytes1024 = 3,
+    /// 2048 bytes.
     Bytes2048 = 4,
 }
 
@@ -106,7 +125,7 @@ impl Port {
     /// Asks the card for the port's state.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn info(&self) -> Result<PortInfo> {
         let info = self.context.hca.port_info(self.number)?;
         let guid = self.context.hca.node_info(self.number)?.port_guid.get();
@@ -147,7 +166,7 @@ impl Port {
     /// ```
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn gids(&self) -> Result<Vec<Option<Ipv6Addr>>> {
         let prefix = self.context.hca.port_info(self.number)?.gid_prefix.get();
         let guids = self.table(mad::Attribute::GuidInfo, self.context.hca.limits.gids)?;
@@ -158,7 +177,7 @@ impl Port {
     /// Its P_Key table. An entry whose low 15 bits are 0 is unused.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn pkeys(&self) -> Result<Vec<u16>> {
         let pkeys = self.table(mad::Attribute::PkeyTable, self.context.hca.limits.pkeys)?;
         Ok(pkeys.into_iter().map(u16::from_be_bytes).collect())
@@ -167,25 +186,25 @@ impl Port {
     /// Its traffic and errors so far.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn counters(&self) -> Result<PortCounters> {
         let card = self.context.hca.port_counters(self.number)?;
         Ok(PortCounters {
             sent_bytes: 4 * u64::from(card.sent_dwords.get()),
             received_bytes: 4 * u64::from(card.received_dwords.get()),
-            sent_packets: card.sent_packets.get(),
-            received_packets: card.received_packets.get(),
-            symbol_errors: card.symbol_errors.get(),
-            link_recoveries: card.link_recoveries,
-            link_downs: card.link_downs,
-            receive_errors: card.receive_errors.get(),
-            remote_physical_errors: card.remote_physical_errors.get(),
-            send_discards: card.send_discards.get(),
-            send_constraint_errors: card.send_constraint_errors,
-            receive_constraint_errors: card.receive_constraint_errors,
-            link_integrity_errors: card.integrity_and_overruns >> 4,
-            buffer_overruns: card.integrity_and_overruns & 0xf,
-            management_drops: card.management_drops.get(),
+            sent_packets: card.sent_packets.get().into(),
+            received_packets: card.received_packets.get().into(),
+            symbol_errors: card.symbol_errors.get().into(),
+            link_recoveries: card.link_recoveries.into(),
+            link_downs: card.link_downs.into(),
+            receive_errors: card.receive_errors.get().into(),
+            remote_physical_errors: card.remote_physical_errors.get().into(),
+            send_discards: card.send_discards.get().into(),
+            send_constraint_errors: card.send_constraint_errors.into(),
+            receive_constraint_errors: card.receive_constraint_errors.into(),
+            link_integrity_errors: (card.integrity_and_overruns >> 4).into(),
+            buffer_overruns: (card.integrity_and_overruns & 0xf).into(),
+            management_drops: card.management_drops.get().into(),
         })
     }
 
@@ -222,6 +241,12 @@ impl Mtu {
             3 => Self::Bytes1024,
             4.. => Self::Bytes2048,
         }
+    }
+}
+
+impl fmt::Display for Mtu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Posting receives, to a queue pair's own queue or to a shared one.
 
+use std::fmt;
+
 use super::finally::finally;
 use super::payload::Bounds;
 use super::posted::{Posted, Transfer};
@@ -9,6 +11,7 @@ use crate::ring::receive::{Batch, Receiving};
 use crate::ring::wqe::Wqe;
 
 /// A [`ReceiveQueue`](crate::ReceiveQueue) or a [`SharedReceiveQueue`](crate::SharedReceiveQueue).
+#[expect(private_bounds, reason = "it seals the trait")]
 pub trait AnyReceiveQueue: Post {}
 
 /// Receives that reach the card together. See [`ReceiveQueue::batch`](crate::ReceiveQueue::batch).
@@ -17,8 +20,7 @@ pub struct ReceiveBatch<'a, Q: AnyReceiveQueue> {
     bounds: &'a Bounds,
 }
 
-/// Unnameable outside the crate, which seals [`AnyReceiveQueue`].
-pub trait Post {
+pub(crate) trait Post {
     type Ring: Receiving<Posted> + 'static;
     const DATAGRAM: bool;
 
@@ -117,5 +119,11 @@ impl<Q: AnyReceiveQueue> ReceiveBatch<'_, Q> {
                 self.batch.write(Q::DATAGRAM, destination, build::<Q, P>(tag, len, is_plain))
             },
         )
+    }
+}
+
+impl<Q: AnyReceiveQueue> fmt::Debug for ReceiveBatch<'_, Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReceiveBatch").finish_non_exhaustive()
     }
 }

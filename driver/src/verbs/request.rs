@@ -117,6 +117,7 @@ impl<O, P> Request<O, P> {
 
 impl<O: Notifying, P> Request<O, P> {
     /// Adds a value to the peer's completion. A write then uses up one of the peer's receives too.
+    /// The value is in host order here, and big-endian on the wire.
     #[inline]
     pub fn immediate(self, value: u32) -> Self {
         Self { immediate: Some(value), ..self }

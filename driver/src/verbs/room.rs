@@ -41,11 +41,7 @@ impl SharedCq {
         let mut room = lock(&self.room);
         let free = u64::from(room.capacity).saturating_sub(room.reserved) as u32;
         if entries > free && !overcommit {
-            return Err(Error::CompletionQueueFull {
-                needed: entries,
-                free,
-                capacity: room.capacity,
-            });
+            return Err(Error::NoCompletionRoom { needed: entries, free, capacity: room.capacity });
         }
         room.reserved += u64::from(entries);
         Ok(Arc::new(Reservation { entries, room: Arc::clone(&self.room) }))

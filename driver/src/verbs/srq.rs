@@ -165,7 +165,8 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// As [`ReceiveQueue::post`](crate::ReceiveQueue::post).
     ///
     /// # Errors
-    /// A [`PostError`](crate::PostError), with `destination`.
+    /// A [`PostError`](crate::PostError), with `destination`: `QueueFull`, `TooManySegments`, `TooLong` or
+    /// `WrongDomain`.
     #[inline(always)]
     pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
         receiving::post(self, destination, tag)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mthca_abi::card::query::Capabilities;
 use mthca_abi::card::wqe::{BindAccess, BindSegment, Control, ControlFlags, WqeOpcode};
 
-use super::access::{Access, Windows};
+use super::access::{Direct, Windows};
 use super::domain::Registration;
 use super::posted::Posted;
 use super::{Connected, MemoryRegion, ProtectionDomain, RemoteAddress, SendQueue};
@@ -93,8 +93,8 @@ impl<T: Connected> SendQueue<T> {
     /// ```
     ///
     /// # Errors
-    /// A [`PostError`], with the window.
-    pub fn bind<A: Access>(
+    /// [`PostError::BadRange`], [`PostError::WrongDomain`] or [`PostError::QueueFull`], with the window.
+    pub fn bind<A: Direct>(
         &mut self,
         window: MemoryWindow,
         region: &MemoryRegion<Windows>,
@@ -123,7 +123,7 @@ impl<T: Connected> SendQueue<T> {
     /// Has `window` give no access to anything.
     ///
     /// # Errors
-    /// As for [`bind`](Self::bind).
+    /// [`PostError::NotBound`], [`PostError::WrongDomain`] or [`PostError::QueueFull`], with the window.
     pub fn unbind(&mut self, window: MemoryWindow, tag: u64) -> Result<(), Refused<MemoryWindow>> {
         // The card may check the region's key even so.
         let Some(region_key) = window.0.regions.last().map(|region| region.key().into()) else {

@@ -48,7 +48,8 @@ fn under_traffic_there_is_one_event_and_every_buffer_comes_back() {
 
             fail(&card(fabric, 0));
             let heard: Vec<_> = std::iter::from_fn(|| events.wait(TIMEOUT)).collect();
-            assert_eq!(heard, [Event::DeviceFatal(fault)]);
+            assert_eq!(heard, [Event::DeviceFailed(fault)]);
+            assert_eq!(cards.a.block_on(events.next_event(), TIMEOUT).unwrap(), Some(None));
             assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
             a.tx.send(pool.take().unwrap(), 16).unwrap();
 
@@ -128,7 +129,7 @@ fn every_waiter_wakes() {
                 Box::new(move || qp.start_connecting("192.0.2.2:1", &options)?.wait().map(drop)),
                 Box::new(move || {
                     loop {
-                        if let Some(Event::DeviceFatal(fault)) = events.wait(PATIENCE) {
+                        if let Some(Event::DeviceFailed(fault)) = events.wait(PATIENCE) {
                             return Err(Error::DeviceFailed(fault));
                         }
                     }
@@ -144,7 +145,9 @@ fn every_waiter_wakes() {
 
             fail(&card(fabric, 0));
             for _ in &threads {
-                match results.recv_timeout(TIMEOUT).expect("a waiter is still asleep") {
+                let result = results.recv_timeout(TIMEOUT).expect("a waiter is still asleep");
+                assert!(result.as_ref().is_err_and(Error::is_device_failure), "{result:?}");
+                match result {
                     Err(Error::DeviceFailed(cause)) => assert_eq!(cause, fault),
                     Err(Error::Poll(PollError::DeviceFailed)) => {}
                     // The one that asks firmware may be the first to find out.

@@ -23,7 +23,7 @@ fn builder(pd: &ProtectionDomain, device: &Device) -> Result<ChannelBuilder> {
 fn live(cards: &Cards, server: mthca::Address) -> Result<()> {
     let (a, b) = (cards.a.protection_domain()?, cards.b.protection_domain()?);
     let mut listener = builder(&b, &cards.b)?.listen(SERVICE)?;
-    let opening = builder(&a, &cards.a)?.connect(server)?;
+    let opening = builder(&a, &cards.a)?.start_connecting(server)?;
     let served = listener.wait(PATIENCE)?;
     let mut client = opening.wait()?;
     let mut served = served.ok_or(TransferError::TimedOut)?;
@@ -47,7 +47,7 @@ fn live(cards: &Cards, server: mthca::Address) -> Result<()> {
 }
 
 fn objects(fabric: &Fabric) -> [(usize, usize, usize); 2] {
-    let count = |Usage { qps, cqs, mpts, .. }| (qps, cqs, mpts);
+    let count = |held: Usage| (held.queue_pairs, held.completion_queues, held.memory_keys);
     [0, 1].map(|index| count(card(fabric, index).usage()))
 }
 
@@ -62,7 +62,7 @@ fn follows_from_a_fault(error: &Error) -> bool {
                 | Error::PeerLost { .. }
                 | Error::NoSubnetManager { .. }
                 | Error::Transfer(
-                    TransferError::Card(PollError::DeviceFailed)
+                    TransferError::Poll(PollError::DeviceFailed)
                         | TransferError::Failed(WorkError::RetryExceeded)
                         | TransferError::Aborted(WorkError::RetryExceeded)
                 )
@@ -85,7 +85,7 @@ fn sweep_channel(fault: CardFault, at_least: usize) {
 
             fabric.advance(Duration::from_secs(2));
             let heard = std::iter::from_fn(|| events.poll());
-            match heard.filter(|event| matches!(event, Event::DeviceFatal(_))).count() {
+            match heard.filter(|event| matches!(event, Event::DeviceFailed(_))).count() {
                 0 => {
                     assert!(matches!(fault, CardFault::CommandFails | CardFault::MappingFails));
                     assert_eq!(objects(fabric), before);

@@ -22,7 +22,9 @@ pub fn sweep(model: Model, fault: CardFault, at_least: usize, test: impl Fn(&Fab
 
 /// Checks the first error of each life, that no fault goes unreported, and that the card opens again.
 fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool) {
-    let objects = |usage: Usage| (usage.qps, usage.srqs, usage.cqs, usage.mpts);
+    let objects = |usage: Usage| {
+        (usage.queue_pairs, usage.shared_receive_queues, usage.completion_queues, usage.memory_keys)
+    };
     let is_passing = matches!(fault, CardFault::CommandFails | CardFault::MappingFails);
     for model in GENERATIONS {
         sweep(model, fault, at_least, |fabric, skip| {
@@ -41,6 +43,10 @@ fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool
             });
             assert_eq!(life.errors.is_empty(), card.pending_faults() == 1);
             assert!(life.errors.first().is_none_or(names_cause), "{:?}", life.errors);
+            assert!(
+                fault != CardFault::MappingFails
+                    || !life.errors.iter().any(Error::is_device_failure)
+            );
             drop(life);
             let struck = card.pending_faults() == 0;
             if struck {
@@ -55,7 +61,7 @@ fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool
 /// Whether the card has refused to let go of a resized ring or of a queue pair that is reset.
 fn keeps_memory(fault: Fault) -> bool {
     let taking_back = [Opcode::HW2SW_MPT, Opcode::ERR2RST_QP];
-    matches!(fault, Fault::Command(error) if taking_back.contains(&error.command))
+    matches!(fault, Fault::Command(error) if taking_back.contains(&Opcode(error.opcode())))
 }
 
 pub fn command_failure(error: &Error) -> Option<CommandFailure> {
@@ -68,7 +74,7 @@ pub fn command_failure(error: &Error) -> Option<CommandFailure> {
 #[test]
 fn any_command_can_fail() {
     sweep_life(CardFault::CommandFails, 150, |error| {
-        command_failure(error) == Some(CommandFailure::Status(Status::InternalError))
+        command_failure(error) == Some(CommandFailure::Status(Status::InternalError.0))
     });
 }
 

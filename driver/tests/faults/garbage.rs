@@ -144,7 +144,7 @@ fn an_impossible_event_is_reported_and_no_sleeper_misses_a_completion() {
                 (0..3).for_each(|_| wakes_the_receiver(fabric, &mut b, &mut a));
             }
             // Garbage can also pass for a fatal event.
-            (!matches!(heard[..], [.., Event::DeviceFatal(_)])).then_some(usize::from(is_reported))
+            (!matches!(heard[..], [.., Event::DeviceFailed(_)])).then_some(usize::from(is_reported))
         };
         (0..20).map_while(garble).sum()
     });

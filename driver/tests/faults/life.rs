@@ -1,7 +1,6 @@
 //! A card's life with one object of each kind, for a fault to fall anywhere in.
 
 use std::any::Any;
-use std::net::Ipv6Addr;
 use std::ptr;
 use std::sync::atomic::AtomicU8;
 
@@ -47,14 +46,14 @@ const MAKERS: [Maker; 12] = [
         srq.post(pd.buffer(8)?, 1)?;
         srq.arm(1)?;
         let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build()?;
-        let peer = Endpoint { lid: 9, gid: port.info()?.gid, queue_pair: 0x99, psn: 0 };
+        let peer = Endpoint::new(9, 0x99, 0).with_gid(port.info()?.gid);
         let (tx, rx) = qp.connect(peer)?;
         tx.set_alternate_path(&port, &Path::to(10))?;
         keep((tx, rx))
     },
     |device, pd| {
         let qp = pd.uc_queue_pair(&device.port(1)?, &device.completion_queue(256)?).build()?;
-        let peer = Endpoint { lid: 9, gid: Ipv6Addr::UNSPECIFIED, queue_pair: 0x99, psn: 0 };
+        let peer = Endpoint::new(9, 0x99, 0);
         let (tx, rx) = qp.connect(peer)?;
         tx.drain()?;
         tx.resume()?;

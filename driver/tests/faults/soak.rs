@@ -177,8 +177,8 @@ fn soak(fabric: &Fabric, messages: u64) {
     assert_eq!((soak.delivered, soak.spare), (messages, 0));
 
     let [a, b] = soak.sides.each_ref().map(|side| side.port.counters().unwrap());
-    let sent = u64::from(a.sent_packets) + u64::from(b.sent_packets);
-    let lost = sent - u64::from(a.received_packets) - u64::from(b.received_packets);
+    let sent = a.sent_packets + b.sent_packets;
+    let lost = sent - a.received_packets - b.received_packets;
     let [early, late] = peaks;
     println!(
         "{}: {messages} messages on {} connections in {:.1?}; {lost} of {sent} packets lost; \

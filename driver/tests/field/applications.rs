@@ -45,7 +45,7 @@ fn a_cut_link_gives_one_error_that_names_the_queue_pair_and_its_peer_and_then_fl
         );
         let names = format!("queue pair {own:#x}, to queue pair {:#x} at LID {}", peer.1, peer.0);
         assert!(error.to_string().contains(&names) && failed.sender().is_none(), "{error}");
-        let info = a.tx.query().unwrap();
+        let info = a.tx.info().unwrap();
         assert_eq!((info.peer_lid, info.peer_queue_pair), peer);
         (1..8).for_each(|tag| assert_eq!(bytes(&a.fails(tag, WorkError::Flushed)), b"x"));
         a.stays_quiet();

@@ -18,7 +18,7 @@ fn drop_one_of_two(
     (offset, pending, resize): (u64, u64, bool),
 ) -> u32 {
     let mut cq = device.completion_queue(7).unwrap();
-    let builder = || pd.rc_queue_pair(&port(device), &cq).overcommit();
+    let builder = || pd.rc_queue_pair(&port(device), &cq).overcommit(true);
     let mut both = [looped(builder()).0, looped(builder()).0];
     let numbers = both.each_ref().map(|tx| tx.queue_pair());
     for tag in 0..offset {

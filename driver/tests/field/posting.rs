@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use mthca::sim::{Fabric, Fate};
 use mthca::{
-    ConnectOptions, Connected, Inline, Operation, Path, PostError, RawSegment, RawSegments,
-    Request, Transport, access,
+    ConnectOptions, Connected, Inline, Path, PostError, RawSegment, RawSegments, Request,
+    Transport, access, op::Operation,
 };
 
 use crate::support::*;

@@ -77,7 +77,7 @@ fn memory_that_the_application_has_dirtied_is_zeroed_before_it_holds_contexts() 
         let (before, cq) = (card.usage(), device.completion_queue(4096).unwrap());
         let build = || pd.rc_queue_pair(&port(&device), &cq).send_depth(1).receive_depth(1).build();
         let _all: Vec<_> = (0..1500).map(|_| build().unwrap()).collect();
-        assert_eq!(card.usage().icm_bytes > before.icm_bytes, !is_tavor(card.model()));
+        assert_eq!(card.usage().context_bytes > before.context_bytes, !is_tavor(card.model()));
         assert_eq!(card.usage().dma_mappings, before.dma_mappings, "it was new memory");
     });
 }

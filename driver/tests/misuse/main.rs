@@ -63,3 +63,8 @@ fn only_a_reliable_connection_can_read() {
 fn a_queue_cannot_be_shared_between_threads() {
     assert_fails_as_marked("sharing_a_queue_between_threads");
 }
+
+#[test]
+fn a_sealed_trait_gives_nothing_away() {
+    assert_fails_as_marked("reaching_behind_a_sealed_trait");
+}

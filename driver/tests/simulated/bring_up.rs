@@ -42,10 +42,16 @@ fn context_memory_grows_on_demand_up_to_the_size_asked_for() {
         for _lap in 0..2 {
             let all: Vec<_> = (0..device.limits().queue_pairs).map(|_| build().unwrap()).collect();
             assert!(all.len() >= 2500);
-            assert_eq!(card.usage().icm_bytes > at_first.icm_bytes, !is_tavor(card.model()));
+            assert_eq!(
+                card.usage().context_bytes > at_first.context_bytes,
+                !is_tavor(card.model())
+            );
             assert!(matches!(build(), Err(Error::Exhausted { what: "queue pairs", .. })));
         }
-        assert_eq!((card.usage().qps, card.usage().mpts), (at_first.qps, at_first.mpts));
+        assert_eq!(
+            (card.usage().queue_pairs, card.usage().memory_keys),
+            (at_first.queue_pairs, at_first.memory_keys)
+        );
     });
 }
 
@@ -102,8 +108,8 @@ fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
     ];
     stepped(|fabric| {
         let card = card(fabric, 0);
-        let failure_of = |command| match with_manager().open_simulated(&card) {
-            Err(Error::Command(error)) if error.command == command => {
+        let failure_of = |command: O| match with_manager().open_simulated(&card) {
+            Err(Error::Command(error)) if error.opcode() == command.0 => {
                 assert_eq!(card.usage(), Usage::default(), "after {command:?}");
                 error.failure
             }
@@ -112,12 +118,12 @@ fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
         let own = if is_tavor(card.model()) { &tavor[..] } else { &mem_free };
         for &command in own.iter().chain(common.as_flattened()) {
             card.fail_command(command, Status::InternalError);
-            assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError));
+            assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError.0));
             card.stall_command(command);
             assert!(matches!(failure_of(command), CommandFailure::TimedOut(_)));
         }
         card.fail_command(O::NOP, Status::BadOpcode);
-        assert_eq!(failure_of(O::NOP), CommandFailure::Status(Status::BadOpcode));
+        assert_eq!(failure_of(O::NOP), CommandFailure::Status(Status::BadOpcode.0));
         Cards::open(fabric);
     });
 }
@@ -129,7 +135,7 @@ fn a_fatal_error_wakes_the_waiter_and_returns_every_buffer() {
         let (mut a, b) = cards.connect();
         a.post_receive(8, 1);
         card(fabric, 0).raise_fatal_error();
-        assert_eq!(a.fails(1, WorkError::Cancelled).buffers.count(), 1);
+        assert_eq!(a.fails(1, WorkError::Cancelled).buffers.len(), 1);
         assert_eq!(a.cq.poll().unwrap_err(), PollError::DeviceFailed);
         assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(Fault::Catastrophic(_)))));
         assert_eq!(card(fabric, 0).usage().dma_mappings, 0);

@@ -56,7 +56,7 @@ fn a_connection_moves_to_port_2_when_the_first_cable_is_pulled() {
             if cards.a.limits().ports == 1 {
                 return assert!(matches!(
                     cards.a.port(2),
-                    Err(Error::NoSuchPort { port: 2, ports: 1 })
+                    Err(Error::NoSuchPort { port: 2, ports: 1, .. })
                 ));
             }
             let seconds = [&cards.a, &cards.b].map(|device| device.port(2).unwrap());
@@ -75,7 +75,7 @@ fn a_connection_moves_to_port_2_when_the_first_cable_is_pulled() {
                 Event::QueuePair { number: a.tx.queue_pair(), event: QueuePairEvent::PathMigrated },
             );
             let paths =
-                [&a, &b].map(|end| end.tx.query().map(|info| (info.port, info.migration)).unwrap());
+                [&a, &b].map(|end| end.tx.info().map(|info| (info.port, info.migration)).unwrap());
             assert_eq!(paths, [(2, MigrationState::Migrated); 2]);
         },
     );
@@ -88,7 +88,7 @@ fn a_card_in_flash_recovery_is_named_as_such() {
         |fabric| {
             assert!(matches!(
                 with_manager().open_simulated(&card(fabric, 0)),
-                Err(Error::RecoveryMode(_))
+                Err(Error::RecoveryMode { .. })
             ));
         },
     );

@@ -26,6 +26,7 @@ fn a_cut_link_fails_the_first_transfer_and_aborts_the_rest() {
         let aborted = TransferError::Aborted(WorkError::RetryExceeded);
         (0..8).for_each(|_| assert_eq!(a.failure().error, aborted));
         assert_eq!(a.channel.receive().wait(TIMEOUT), Err(aborted));
+        assert!(aborted.ends_channel() && !TransferError::TimedOut.ends_channel());
         assert_eq!(free_buffers(&mut pool), 9);
     });
 }
@@ -41,10 +42,11 @@ fn a_failed_card_wakes_every_future_and_gives_every_buffer_back() {
         a.channel.send(pool.take().unwrap()).detach().unwrap();
         card(fabric, 0).raise_fatal_error();
 
-        let failed = TransferError::Card(PollError::DeviceFailed);
-        let sent = cards.a.block_on(TIMEOUT, a.channel.send(pool.take().unwrap()));
+        let failed = TransferError::Poll(PollError::DeviceFailed);
+        let sent = cards.a.block_on(a.channel.send(pool.take().unwrap()), TIMEOUT);
         assert_eq!(sent.unwrap().unwrap().unwrap_err().error, failed);
         assert_eq!(a.failure().error, failed);
+        assert!(failed.ends_channel() && Error::from(failed).is_device_failure());
         assert!(listener.wait(TIMEOUT).is_err());
         drop(exposure.revoke().unwrap());
         assert_eq!(free_buffers(&mut pool), 3);

@@ -53,7 +53,7 @@ impl Player {
             buffer
         };
         let list: BufferList = (0..7).map(&mut filled).collect();
-        let list: BufferList = list.take(random.usize(..=7)).collect();
+        let list: BufferList = list.into_iter().take(random.usize(..=7)).collect();
         let data = joined(&list);
         let offset = random.usize(..=SIZE - data.len());
         let (channel, at) = (&mut self.side.channel, offset as u64);
@@ -75,7 +75,7 @@ impl Player {
                 self.detached.push_back(self.steps.len());
             }
             Err(failure) => {
-                assert_eq!(failure.error, TransferError::Backlogged { limit: BACKLOG });
+                assert_eq!(failure.error, TransferError::TooManyDetached { limit: BACKLOG });
                 assert_eq!(self.detached.len(), BACKLOG);
                 step.is_withdrawn = true;
             }
@@ -142,7 +142,7 @@ fn play(fabric: &Fabric, cards: &Cards, seed: u64) -> [usize; 3] {
     let window = random.u16(1..6);
     let (a, b) = cards.channels(|builder| {
         cramped(builder)
-            .backlog(BACKLOG)
+            .detached_limit(BACKLOG)
             .receive_window(window, 700)
             .connect_options(options.clone())
     });

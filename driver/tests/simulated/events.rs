@@ -91,7 +91,7 @@ fn port_events_follow_the_manager_and_the_cable_and_a_fatal_one_ends_the_stream(
         fabric.set_cable(0, 1, false).unwrap();
         expect_event(&mut events, Event::PortDown { port: 1 });
         card(fabric, 0).raise_fatal_error();
-        assert!(matches!(events.wait(TIMEOUT), Some(Event::DeviceFatal(Fault::Catastrophic(_)))));
+        assert!(matches!(events.wait(TIMEOUT), Some(Event::DeviceFailed(Fault::Catastrophic(_)))));
         assert_eq!(events.wait(A_WHILE), None);
     });
 }
@@ -151,7 +151,7 @@ fn an_overrun_fails_the_completion_queue_and_then_its_queue_pair() {
     stepped(|fabric| {
         let cards = Cards::open(fabric);
         let (end, cq) = (datagram_end(&cards.a), cards.a.completion_queue(1).unwrap());
-        let qp = end.pd.ud_queue_pair(&end.port, &cq).overcommit().build().unwrap();
+        let qp = end.pd.ud_queue_pair(&end.port, &cq).overcommit(true).build().unwrap();
         let ((mut tx, _rx), mut events) = (qp.activate().unwrap(), cards.a.events().unwrap());
         let handle = end.handle(Path::to(end.lid()));
         (0..64).for_each(|tag| tx.send_to(Inline(b""), handle.recipient(2, 0), tag).unwrap());

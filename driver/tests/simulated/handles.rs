@@ -43,7 +43,8 @@ impl Scene {
         let mut take = || lender.take().unwrap();
 
         let mut listener = pd.channel(&port).listen(channels::SERVICE).unwrap();
-        let opening = peer.pd.channel(&peer.port).connect(channels::address_of(&cards.a)).unwrap();
+        let opening =
+            peer.pd.channel(&peer.port).start_connecting(channels::address_of(&cards.a)).unwrap();
         let mut channel = listener.wait(TIMEOUT).unwrap().unwrap();
         let far = Side { channel: opening.wait().unwrap(), pd: peer.pd.clone() };
 
@@ -167,7 +168,14 @@ fn a_forgotten_handle_leaks_and_frees_nothing_that_the_card_can_reach() {
 fn a_half_built_queue_pair_and_all_that_it_names_go_in_every_order() {
     stepped(|fabric| {
         let device = with_manager().open_simulated(&card(fabric, 0)).unwrap();
-        let objects = |usage: Usage| (usage.qps, usage.srqs, usage.cqs, usage.mpts);
+        let objects = |usage: Usage| {
+            (
+                usage.queue_pairs,
+                usage.shared_receive_queues,
+                usage.completion_queues,
+                usage.memory_keys,
+            )
+        };
         let before = objects(card(fabric, 0).usage());
         for mut order in 0..720 {
             let (pd, port) = (device.protection_domain().unwrap(), port(&device));

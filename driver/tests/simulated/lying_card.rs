@@ -25,7 +25,8 @@ fn an_entry_that_matches_no_request_is_an_error_and_takes_no_buffer() {
         queues.next_cqe(true, 0x0a, 8),
     ] {
         queues.write(&[lie]);
-        let expected = PollError::UnknownRequest { qp: lie.qp.value(), wqe: lie.wqe.get() };
+        let expected =
+            PollError::UnknownRequest { queue_pair: lie.qp.value(), address: lie.wqe.get() };
         assert_eq!(queues.cq.poll().unwrap_err(), expected);
     }
     queues.write(&[honest]);

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use mthca::sim::{Fabric, FabricBuilder, Fate, Model};
 use mthca::{
-    ConnectOptions, Device, Error, Event, Inline, ManagerState, MulticastGroup, PortState, Request,
-    Ud,
+    ConnectOptions, Device, Error, Event, Inline, MulticastGroup, PortState, Request,
+    SubnetManagerState, Ud,
 };
 use mthca_abi::wire::mad::{Attribute, Method, NODE_SWITCH, NodeInfo, Smp};
 use mthca_abi::wire::notice::Trap;
@@ -44,8 +44,8 @@ fn lids(devices: &[Device]) -> Vec<u16> {
     devices.iter().map(|device| port(device).info().unwrap().lid).collect()
 }
 
-fn states(devices: &[Device]) -> Vec<Option<ManagerState>> {
-    devices.iter().map(|device| Some(port(device).subnet_manager()?.state)).collect()
+fn states(devices: &[Device]) -> Vec<Option<SubnetManagerState>> {
+    devices.iter().map(|device| Some(port(device).subnet_manager_info()?.state)).collect()
 }
 
 #[track_caller]
@@ -106,8 +106,8 @@ fn four_cards_come_up_and_exchange_messages_and_multicast() {
             assert_eq!((record.path.lid(), record.mtu), (to.lid, to.mtu));
 
             fabric.advance(FIVE_SECONDS);
-            let status = port(&devices[managing]).subnet_manager().unwrap();
-            assert_eq!((status.state, status.switches), (ManagerState::Master, 1));
+            let status = port(&devices[managing]).subnet_manager_info().unwrap();
+            assert_eq!((status.state, status.switches), (SubnetManagerState::Master, 1));
             assert_eq!((status.ports, status.active_ports, status.groups), (4, 4, 1));
 
             let heard = listen(fabric);
@@ -135,9 +135,10 @@ fn both_ports_of_a_card_can_be_on_the_switch() {
         let lids = Vec::from_iter(ports.map(|port| port.wait_active(TIMEOUT).unwrap().lid));
         assert!(lids.len() > 4 && BTreeSet::from_iter(&lids).len() == lids.len());
         fabric.advance(FIVE_SECONDS);
-        let [first, second] = [1, 2].map(|n| devices[3].port(n).unwrap().subnet_manager().unwrap());
-        assert_eq!((first.state, first.active_ports), (ManagerState::Master, lids.len()));
-        assert_eq!(second.state, ManagerState::Standby);
+        let [first, second] =
+            [1, 2].map(|n| devices[3].port(n).unwrap().subnet_manager_info().unwrap());
+        assert_eq!((first.state, first.active_ports), (SubnetManagerState::Master, lids.len()));
+        assert_eq!(second.state, SubnetManagerState::Standby);
         every_pair_talks(&devices);
     });
 }
@@ -157,9 +158,9 @@ fn a_card_that_leaves_comes_back_to_its_lid_and_its_group() {
             traps(&heard),
             [(Method::Trap, Trap::LinkChange), (Method::TrapRepress, Trap::LinkChange)]
         );
-        assert_eq!(port(&devices[0]).subnet_manager().unwrap().ports, 3);
+        assert_eq!(port(&devices[0]).subnet_manager_info().unwrap().ports, 3);
         let path = port(&devices[1]).path_record(gid, TIMEOUT);
-        assert!(matches!(path, Err(Error::UnknownAddress(_))), "{path:?}");
+        assert!(matches!(path, Err(Error::UnknownGid { .. })), "{path:?}");
         each_reaches_all(&mut members[..3]);
 
         fabric.set_cable(3, 1, true).unwrap();
@@ -177,7 +178,7 @@ fn a_card_that_leaves_comes_back_to_its_lid_and_its_group() {
 
 #[test]
 fn the_subnet_passes_between_managers_and_keeps_its_connections_and_groups() {
-    use ManagerState::{Master, Standby};
+    use SubnetManagerState::{Master, Standby};
     on_the_switch(|fabric| {
         let devices = bring_up(fabric, &[0, 1, 2]);
         fabric.advance(FIVE_SECONDS);
@@ -192,7 +193,7 @@ fn the_subnet_passes_between_managers_and_keeps_its_connections_and_groups() {
             fabric.advance(FIVE_SECONDS);
             assert_eq!(states(&devices)[master..=master + 1], [Some(Master), Some(Standby)]);
             assert_all_follow(&devices[master], &devices[master..]);
-            assert_eq!(port(&devices[master]).subnet_manager().unwrap().groups, 2);
+            assert_eq!(port(&devices[master]).subnet_manager_info().unwrap().groups, 2);
             each_reaches_all(&mut members[master..]);
             pass_a_message(&mut c, &mut d);
         }
@@ -202,7 +203,7 @@ fn the_subnet_passes_between_managers_and_keeps_its_connections_and_groups() {
 
 #[test]
 fn four_managers_agree_though_packets_are_lost_late_and_repeated() {
-    use ManagerState::{Master, Standby};
+    use SubnetManagerState::{Master, Standby};
     for seed in 0..3 {
         on_the_switch(|fabric| {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -250,8 +251,8 @@ fn a_larger_fabric_is_left_alone_with_word_that_it_needs_opensm() {
                 fabric.inject_packet(0, 1, &[&headers, smp.as_bytes()].concat()).unwrap();
             }
         }
-        let status = port(&devices[0]).subnet_manager().unwrap();
-        assert_eq!((status.state, status.switches), (ManagerState::NeedsOpenSm, 2));
+        let status = port(&devices[0]).subnet_manager_info().unwrap();
+        assert_eq!((status.state, status.switches), (SubnetManagerState::NeedsOpenSm, 2));
         assert_eq!(lids(&devices), [0; 4]);
         assert_eq!(port(&devices[0]).info().unwrap().state, PortState::Init);
         let error = port(&devices[0]).wait_active(A_WHILE).unwrap_err();

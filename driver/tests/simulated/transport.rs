@@ -125,7 +125,7 @@ fn an_overcommitted_completion_queue_reports_its_overrun() {
     let fabric = fabric.stepped().build().unwrap();
     let cards = Cards::open(&fabric);
     let (pd, mut cq) = (cards.a.protection_domain().unwrap(), cards.a.completion_queue(3).unwrap());
-    let qp = pd.rc_queue_pair(&port(&cards.a), &cq).overcommit().build().unwrap();
+    let qp = pd.rc_queue_pair(&port(&cards.a), &cq).overcommit(true).build().unwrap();
     let itself = qp.endpoint().unwrap();
     let (mut tx, rx) = qp.connect(itself).unwrap();
     let region = pd.region(1, access::Write).unwrap();

@@ -142,7 +142,7 @@ fn tshark_reads_our_unreliable_messages_datagrams_and_atomics() {
             let mut expected: Vec<Packet> = Vec::new();
 
             let (mut a, mut b) = cards.connect_unreliably();
-            let (to_b, psn) = (u64::from(b.tx.queue_pair()), a.tx.query().unwrap().send_psn);
+            let (to_b, psn) = (u64::from(b.tx.queue_pair()), a.tx.info().unwrap().send_psn);
             let region = b.pd.region(8, access::Write).unwrap();
             b.post_receive(8, 0);
             a.tx.send(a.buffer(b"x"), 1).unwrap();
@@ -153,7 +153,7 @@ fn tshark_reads_our_unreliable_messages_datagrams_and_atomics() {
             expected.push(vec![0x2a, to_b, u64::from(psn + 1), 0, address, key, 1]);
 
             let (mut a, b) = (datagram_end(&cards.a), datagram_end(&cards.b));
-            let (handle, psn) = (a.handle(Path::to(b.lid())), a.tx.query().unwrap().send_psn);
+            let (handle, psn) = (a.handle(Path::to(b.lid())), a.tx.info().unwrap().send_psn);
             let to = handle.recipient(b.tx.queue_pair(), QKEY);
             a.tx.post(Request::send_to(a.buffer(b"x"), to, 3).immediate(7).solicited()).unwrap();
             a.succeeds(3);

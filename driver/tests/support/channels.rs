@@ -25,7 +25,8 @@ impl Cards {
     pub fn channels(&self, shape: impl Fn(ChannelBuilder) -> ChannelBuilder) -> (Side, Side) {
         let [a, b] = [&self.a, &self.b].map(|device| device.protection_domain().unwrap());
         let mut listener = shape(b.channel(&port(&self.b))).listen(SERVICE).unwrap();
-        let opening = shape(a.channel(&port(&self.a))).connect(address_of(&self.b)).unwrap();
+        let opening =
+            shape(a.channel(&port(&self.a))).start_connecting(address_of(&self.b)).unwrap();
         let served = listener.wait(TIMEOUT).unwrap().unwrap();
         (Side { channel: opening.wait().unwrap(), pd: a }, Side { channel: served, pd: b })
     }

@@ -276,7 +276,7 @@ pub fn bytes(done: &Completion) -> Vec<u8> {
 /// In order. Each request must have been cancelled, and have its buffer.
 pub fn cancelled_tags(ended: Vec<Completion>) -> Vec<u64> {
     let tag = |done: Completion| {
-        assert_eq!((done.result, done.buffers.iter().count()), (Err(WorkError::Cancelled), 1));
+        assert_eq!((done.result, done.buffers.len()), (Err(WorkError::Cancelled), 1));
         done.tag
     };
     let mut tags: Vec<u64> = ended.into_iter().map(tag).collect();

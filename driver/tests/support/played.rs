@@ -61,16 +61,19 @@ impl Bench {
         let (pd, port) = (&self.pd, self.device.port(1).unwrap());
         let srq = (case == "srq-recv").then(|| pd.rc_shared_receive_queue(DEPTH, 1).unwrap());
         let mut builder =
-            pd.rc_queue_pair(&port, &cq).overcommit().send_depth(DEPTH).receive_depth(DEPTH);
+            pd.rc_queue_pair(&port, &cq).overcommit(true).send_depth(DEPTH).receive_depth(DEPTH);
         if let Some(srq) = &srq {
             builder = builder.shared_receive_queue(srq);
         }
         let qp = builder.inline_len(if case == "send-inline" { 32 } else { 0 }).build().unwrap();
-        let peer = Endpoint { lid: 0x12, ..qp.endpoint().unwrap() };
+        let peer = Endpoint::new(0x12, qp.number(), qp.endpoint().unwrap().psn);
         let (tx, rx) = qp.connect(peer).unwrap();
         let ud = (case == "ud-send").then(|| {
-            let builder =
-                pd.ud_queue_pair(&port, &cq).overcommit().send_depth(DEPTH).receive_depth(DEPTH);
+            let builder = pd
+                .ud_queue_pair(&port, &cq)
+                .overcommit(true)
+                .send_depth(DEPTH)
+                .receive_depth(DEPTH);
             let handle = pd.address_handle(&port, &Path::to(0x12).service_level(3)).unwrap();
             (builder.build().unwrap().activate().unwrap().0, handle)
         });

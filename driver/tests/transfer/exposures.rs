@@ -85,11 +85,11 @@ fn a_revoked_exposure_fails_its_transfer_and_those_behind_it() {
         ];
         assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 9000);
         let culprit = a.failure();
-        assert_eq!((culprit.error, culprit.returned.count()), (TransferError::Revoked, 3));
+        assert_eq!((culprit.error, culprit.returned.len()), (TransferError::Revoked, 3));
         for started in behind {
             let failure = started.err().unwrap_or_else(|| a.failure());
             assert_eq!(failure.error, TransferError::Aborted(WorkError::RemoteAccess));
-            assert_eq!(failure.returned.count(), 3);
+            assert_eq!(failure.returned.len(), 3);
         }
         assert_eq!(a.channel.flush().wait(TIMEOUT), Err(TransferError::Revoked));
         assert_eq!(free_buffers(&mut pool), 12);
@@ -137,7 +137,7 @@ fn an_exposure_outlives_its_connection_and_can_be_revoked_after_it() {
         let buffer = exposure.revoke().unwrap();
 
         let mut listener = pd.channel(&port(&cards.b)).listen(SERVICE).unwrap();
-        let opening = a.pd.channel(&port(&cards.a)).connect(address_of(&cards.b)).unwrap();
+        let opening = a.pd.channel(&port(&cards.a)).start_connecting(address_of(&cards.b)).unwrap();
         let _served = listener.wait(TIMEOUT).unwrap().unwrap();
         let failure = opening.wait().unwrap().write(b"new", &place, 0).wait(TIMEOUT).unwrap_err();
         assert_eq!((failure.error, &buffer[..]), (TransferError::Revoked, &b"old"[..]));

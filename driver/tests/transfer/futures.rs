@@ -30,26 +30,28 @@ fn a_whole_conversation_runs_on_futures_alone() {
         let mut listener = cramped(far.channel(&port(&cards.b))).listen(SERVICE).unwrap();
         let (mut events, data) = (cards.b.events().unwrap(), noise(30_000, 1));
         let server = async {
-            let mut channel = listener.accept().await.unwrap();
+            let mut channel = listener.next_channel().await.unwrap();
             let exposure = far.expose(far.buffer(data.len()).unwrap(), access::ReadWrite).unwrap();
             channel.send(&exposure.descriptor().to_bytes()).await.unwrap();
             assert!(channel.receive().await.unwrap().unwrap() == data);
             assert!(exposure.revoke().unwrap()[..] == data);
             use QueuePairEvent::Disconnected;
-            while !matches!(events.next_event().await, Event::QueuePair { event: Disconnected, .. })
-            {
-            }
+            while !matches!(
+                events.next_event().await.unwrap(),
+                Event::QueuePair { event: Disconnected, .. }
+            ) {}
             assert_eq!(channel.receive().await, Ok(None));
         };
         let client = async {
             let builder = cramped(near.channel(&port(&cards.a)));
-            let mut channel = builder.connect(address_of(&cards.b)).unwrap().await.unwrap();
+            let mut channel =
+                builder.start_connecting(address_of(&cards.b)).unwrap().await.unwrap();
             let place = Descriptor::from_bytes(&channel.receive().await.unwrap().unwrap()).unwrap();
             channel.write(&data, &place, 0).await.unwrap();
             let read = channel.read(near.buffer(data.len()).unwrap(), &place, 0).await.unwrap();
             channel.send(read.buffers).await.unwrap();
         };
-        assert!(cards.a.block_on(TIMEOUT, both(server, client)).unwrap().is_some());
+        assert!(cards.a.block_on(both(server, client), TIMEOUT).unwrap().is_some());
     });
 }
 
@@ -58,10 +60,10 @@ fn a_completion_queue_can_be_awaited() {
     on_cards(|cards| {
         let (mut a, mut b) = cards.connect();
         b.post_receive(8, 7);
-        assert!(cards.b.block_on(A_WHILE, b.cq.next_completion()).unwrap().is_none());
+        assert!(cards.b.block_on(b.cq.next_completion(), A_WHILE).unwrap().is_none());
         let receiver = async { assert_eq!(b.cq.next_completion().await.unwrap().tag, 7) };
         let sender = async { a.tx.send_inline(b"x", 1).unwrap() };
-        assert!(cards.b.block_on(TIMEOUT, both(receiver, sender)).unwrap().is_some());
+        assert!(cards.b.block_on(both(receiver, sender), TIMEOUT).unwrap().is_some());
     });
 }
 
@@ -100,7 +102,7 @@ fn a_dropped_transfer_that_has_not_begun_never_does() {
 
         let mut stuck = a.channel.send(a.pd.buffer(3).unwrap());
         assert_eq!(stuck.wait(A_WHILE).unwrap_err().error, TransferError::TimedOut);
-        assert_eq!(stuck.cancel().map(Iterator::count), Some(1));
+        assert_eq!(stuck.cancel().map(|list| list.len()), Some(1));
 
         // Dropping the oldest loses nothing.
         a.channel.send("last").detach().unwrap();
@@ -129,11 +131,11 @@ fn a_waker_that_panics_holds_up_nobody_else() {
         let waker = Waker::from(Arc::clone(&task));
         let context = &mut Context::from_waker(&waker);
         assert!(pin!(b.channel.receive()).poll(context).is_pending());
-        assert!(pin!(listener.accept()).poll(context).is_pending());
+        assert!(pin!(listener.next_channel()).poll(context).is_pending());
 
         a.channel.send("x").wait(TIMEOUT).unwrap();
-        let opening = a.pd.channel(&port(&cards.a)).connect(address_of(&cards.b)).unwrap();
-        let pause = || cards.b.block_on(A_WHILE, std::future::pending::<()>()).unwrap();
+        let opening = a.pd.channel(&port(&cards.a)).start_connecting(address_of(&cards.b)).unwrap();
+        let pause = || cards.b.block_on(std::future::pending::<()>(), A_WHILE).unwrap();
         assert!((0..200).map(|_| pause()).any(|_| task.0.load(Relaxed) == 2));
         assert!(listener.wait(TIMEOUT).unwrap().is_some() && opening.wait().is_ok());
         assert_eq!(b.message(), b"x");

@@ -78,14 +78,14 @@ fn messages_outlast_the_close_and_then_the_channel_says_so() {
         }
         a.channel.flush().wait(TIMEOUT).unwrap();
         assert_eq!(a.channel.activity().wait(TIMEOUT), Ok(Activity::Transfer));
-        a.channel.connection().disconnect().unwrap();
+        a.channel.connection_mut().disconnect().unwrap();
 
         assert_eq!(b.channel.activity().wait(TIMEOUT), Ok(Activity::Message));
         assert_eq!([(); 3].map(|()| b.message()), [&b"one"[..], b"two", b"three"]);
         for side in [&mut b, &mut a] {
             assert_eq!(side.channel.receive().wait(TIMEOUT), Ok(None));
             let failure = side.channel.send(side.pd.buffer(1).unwrap()).detach().unwrap_err();
-            assert_eq!((failure.error, failure.returned.count()), (TransferError::Closed, 1));
+            assert_eq!((failure.error, failure.returned.len()), (TransferError::Closed, 1));
         }
     });
 }
@@ -110,14 +110,14 @@ fn a_channel_and_a_plain_connection_do_not_mistake_each_other() {
         let (near, far, address) = (plain(&cards.a), plain(&cards.b), address_of(&cards.b));
         let mut listener = far.pd.channel(&far.port).listen(SERVICE).unwrap();
         let stranger = near.qp.start_connecting(address, &ConnectOptions::new()).unwrap();
-        let opening = near.pd.channel(&near.port).connect(address).unwrap();
+        let opening = near.pd.channel(&near.port).start_connecting(address).unwrap();
         assert!(listener.wait(TIMEOUT).unwrap().is_some() && opening.wait().is_ok());
         let Err(Error::Rejected { private_data, .. }) = stranger.wait() else { panic!() };
         assert!(private_data.starts_with(b"this service takes mthca channels"));
         drop(listener);
 
         let mut listener = far.port.listen::<Rc>(SERVICE).unwrap();
-        let opening = near.pd.channel(&near.port).connect(address).unwrap();
+        let opening = near.pd.channel(&near.port).start_connecting(address).unwrap();
         let _accepted = listener.wait(TIMEOUT).unwrap().unwrap().accept(far.qp).unwrap();
         assert!(matches!(opening.wait(), Err(Error::BadPeer(_))));
     });
@@ -135,7 +135,7 @@ fn bad_settings_are_refused_at_once() {
             base().inline_len(u32::MAX),
             base().piece_len(0),
             base().piece_len(u32::MAX),
-            base().backlog(0),
+            base().detached_limit(0),
             base().receive_window(0, 1),
             base().receive_window(1, 0),
             base().receive_window(u16::MAX, 1),
@@ -143,9 +143,10 @@ fn bad_settings_are_refused_at_once() {
             base().connect_options(options().private_data(b"x")),
             base().connect_options(options().retries(8)),
         ] {
-            for error in
-                [builder.listen(SERVICE).err(), builder.connect(address_of(&cards.b)).err()]
-            {
+            for error in [
+                builder.listen(SERVICE).err(),
+                builder.start_connecting(address_of(&cards.b)).err(),
+            ] {
                 assert!(
                     matches!(error, Some(Error::Invalid(_) | Error::OverLimit { .. })),
                     "{builder:?}"

@@ -28,7 +28,7 @@ fn long_lists_and_long_transfers_are_split_and_complete_once() {
         let data = joined(&list);
         let done = a.channel.write(list, &place, 13).wait(TIMEOUT).unwrap();
         assert_eq!(done.len, data.len() as u64);
-        assert!(done.buffers.map(|buffer| buffer.len()).eq(lengths()));
+        assert!(done.buffers.iter().map(|buffer| buffer.len()).eq(lengths()));
 
         let mut transfer = a.channel.read(list_of(&mut lengths().rev()), &place, 13);
         assert!(joined(&transfer.wait(TIMEOUT).unwrap().buffers) == data);
@@ -81,7 +81,7 @@ fn mistakes_are_refused_locally_with_their_buffers() {
         refused!(write(&to, 0), TransferError::Post(PostError::WrongDomain));
 
         assert_eq!(joined(&list), b"abcd");
-        let own: BufferList = list.take(2).collect();
+        let own: BufferList = list.into_iter().take(2).collect();
         assert_eq!(a.channel.write(own, &to, 6).wait(TIMEOUT).unwrap().len, 4);
         assert_eq!(a.channel.flush().wait(TIMEOUT), Ok(()));
     });
@@ -101,14 +101,14 @@ fn a_channel_without_read_depth_refuses_reads() {
 #[test]
 fn transfers_wait_in_order_up_to_the_backlog() {
     on_cards(|cards| {
-        let (mut a, b) = cards.channels(|builder| cramped(builder).backlog(50));
+        let (mut a, b) = cards.channels(|builder| cramped(builder).detached_limit(50));
         let region = b.pd.region(50, access::Write).unwrap();
         let place = region.descriptor();
         for len in (1..=50).rev() {
             a.channel.write(vec![len; len.into()], &place, 0).detach().unwrap();
         }
         let failure = a.channel.write(a.buffer(b"x"), &place, 0).wait(TIMEOUT).unwrap_err();
-        assert_eq!(failure.error, TransferError::Backlogged { limit: 50 });
+        assert_eq!(failure.error, TransferError::TooManyDetached { limit: 50 });
 
         assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 50);
         a.channel.write(failure.returned, &place, 0).detach().unwrap();

@@ -24,14 +24,14 @@ fn exchange<T: Connected>(cards: &Cards, parts: fn(&Device) -> Parts<T>, service
     let client = parts(&cards.a).dial_with(address, &ConnectOptions::new().private_data(&question));
     let request = next_request(&mut listener);
     assert_eq!((request.private_data(), request.peer_gid()), (&question[..], gid(&cards.a)));
-    let claimed = request.peer_ip();
-    assert_eq!(claimed.map(|claimed| *claimed.ip()), ip.map(|_| IP_A));
+    let claimed = request.peer_address();
+    assert_eq!(claimed.map(|claimed| claimed.ip()), ip.map(|_| IP_A.into()));
     let server = parts(&cards.b).answer_with(request, &ConnectOptions::new().private_data(&answer));
 
     let ((mut a, to_b), (mut b, to_a)) = (client.opens(), server.opens());
     assert_eq!((to_b.private_data(), to_a.private_data()), (&answer[..], &question[..]));
     assert_eq!((to_b.peer_gid(), to_a.peer_gid()), (gid(&cards.b), gid(&cards.a)));
-    assert_eq!((to_b.peer_ip(), to_a.peer_ip()), (ip, claimed));
+    assert_eq!((to_b.peer_address(), to_a.peer_address()), (ip.map(Into::into), claimed));
     assert_eq!([to_b.mtu(), to_a.mtu()], [a.port.info().unwrap().mtu; 2]);
     pass_a_message(&mut b, &mut a);
     pass_a_message(&mut a, &mut b);
@@ -55,7 +55,7 @@ fn a_refusal_says_whose_it_is_and_why() {
     on_cards(|cards| {
         let (mut listener, address) = listen::<Rc>(&cards.b);
         let rejection = |error| match error {
-            Error::Rejected { reason, private_data } => (reason, private_data),
+            Error::Rejected { reason, private_data, .. } => (reason, private_data),
             other => panic!("{other}"),
         };
 
@@ -67,7 +67,7 @@ fn a_refusal_says_whose_it_is_and_why() {
         assert_eq!(rejection(error), (RejectReason::Application, noise(148, 1)));
         let receive = parts.cq.wait(TIMEOUT).unwrap().unwrap();
         assert!(matches!(receive.result, Err(WorkError::Flushed | WorkError::Cancelled)));
-        assert_eq!((receive.tag, receive.buffers.count()), (1, 1));
+        assert_eq!((receive.tag, receive.buffers.len()), (1, 1));
 
         let client = rc(&cards.a).dial(address);
         let too_long = next_request(&mut listener).reject(&[1; 149]);
@@ -93,7 +93,7 @@ fn the_ends_agree_on_the_mtu_read_depths_and_rnr_retries() {
         let ((mut a, to_b), (mut b, to_a)) = (client.opens(), server.opens());
         assert_eq!((to_b.read_depth(), to_b.responder_depth()), (2, 0));
         assert_eq!((to_a.read_depth(), to_a.responder_depth()), (0, 2));
-        let on_the_cards = [&a, &b].map(|end| end.tx.query().unwrap().mtu);
+        let on_the_cards = [&a, &b].map(|end| end.tx.info().unwrap().mtu);
         assert_eq!([[to_b.mtu(), to_a.mtu()], on_the_cards], [[Mtu::Bytes512; 2]; 2]);
 
         // More than the peer serves at once, so the card must hold some back.
@@ -157,7 +157,7 @@ fn bad_addresses_services_and_options_are_refused() {
             rc(&cards.a).qp.start_connecting(address, &options).unwrap_err()
         };
         assert!(matches!(refusal("example:1", 0), Error::BadAddress(_)));
-        assert!(matches!(refusal("192.0.2.2:1", 0), Error::NoIpAddress { port: 1 }));
+        assert!(matches!(refusal("192.0.2.2:1", 0), Error::NoIpAddress { port: 1, .. }));
         assert!(matches!(refusal("192.0.2.2:1", 57), Error::OverLimit { limit: 56, .. }));
         assert!(matches!(refusal("[fe80::1]:1", 93), Error::OverLimit { limit: 92, .. }));
         for ip in [[0; 4], [255; 4], [224, 0, 0, 1]] {

@@ -99,7 +99,7 @@ fn a_send_queue_recovers_from_an_overlong_datagram_and_receives_meanwhile() {
         a.tx.send_to(Inline(b"behind"), to_b, 2).unwrap();
         a.fails(1, WorkError::LocalLength);
         assert_eq!(a.tx.state().unwrap(), QueuePairState::SendError);
-        assert!(matches!(a.tx.resume(), Err(Error::Outstanding { requests: 1 })));
+        assert!(matches!(a.tx.resume(), Err(Error::Outstanding { requests: 1, .. })));
         a.fails(2, WorkError::Flushed);
 
         a.post_receive(8, 3);

@@ -1,6 +1,6 @@
 //! What datagrams get from the fabric: groups, services and paths.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 
 use mthca::{Error, Inline, Service};
 
@@ -26,7 +26,7 @@ fn a_group_reaches_its_members_on_both_cards_until_they_leave() {
         assert!(matches!(a.rx.join(gid(&cards.b), TIMEOUT), Err(Error::Invalid(_))));
         let stranger = Parts::new(&cards.b, |pd, port, cq| pd.ud_queue_pair(port, cq).qkey(5));
         let error = stranger.qp.activate().unwrap().1.join(GROUP, TIMEOUT).unwrap_err();
-        assert!(matches!(error, Error::WrongQkey { group: QKEY, queue_pair: 5 }), "{error}");
+        assert!(matches!(error, Error::WrongQkey { group: QKEY, queue_pair: 5, .. }), "{error}");
         reach_group(&mut a, &mut of_a, &mut [&mut b]);
     });
 }
@@ -76,6 +76,6 @@ fn a_path_record_has_the_lid_mtu_and_rate_of_the_link() {
         }
         let nowhere: Ipv6Addr = "fe80::1".parse().unwrap();
         let error = port(&cards.b).path_record(nowhere, TIMEOUT).unwrap_err();
-        assert!(matches!(error, Error::UnknownAddress(IpAddr::V6(gid)) if gid == nowhere));
+        assert!(matches!(error, Error::UnknownGid { gid, .. } if gid == nowhere));
     });
 }

@@ -83,7 +83,7 @@ fn a_refused_post_names_its_limit_and_hands_the_buffers_back() {
 
         let refused = a.tx.send(gather, 0).unwrap_err();
         assert_eq!(refused.error, PostError::TooManySegments { segments: 3, limit: 2 });
-        assert_eq!(refused.returned.map(|buffer| buffer[0]).collect::<Vec<_>>(), b"xyz");
+        assert_eq!(refused.returned.iter().map(|buffer| buffer[0]).collect::<Vec<_>>(), b"xyz");
         let refused = a.rx.post(scatter, 0).unwrap_err();
         assert_eq!(refused.error, PostError::TooManySegments { segments: 3, limit: 1 });
 
@@ -185,9 +185,9 @@ fn a_completion_queue_is_not_promised_twice() {
         let error = builder().build().unwrap_err();
         assert!(matches!(
             error,
-            Error::CompletionQueueFull { needed: 64, free, capacity } if capacity == cq.capacity() && free == capacity - 192
+            Error::NoCompletionRoom { needed: 64, free, capacity, .. } if capacity == cq.capacity() && free == capacity - 192
         ));
-        drop(builder().overcommit().build().unwrap());
+        drop(builder().overcommit(true).build().unwrap());
         drop(first);
         builder().build().unwrap();
     });
@@ -215,8 +215,14 @@ fn attributes_out_of_range_are_refused_and_the_receives_come_back() {
         assert_over_limit(connect(|p| p, options().read_depth(u32::MAX)), 128u32);
         assert_over_limit(connect(|p| p, options().responder_depth(5)), 4u32);
         assert_over_limit(connect(|p| p, options().source_path_bits(1)), 0u32);
-        assert_over_limit(connect(|p| Endpoint { psn: 1 << 24, ..p }, options()), 0xff_ffffu32);
-        assert_over_limit(connect(|p| Endpoint { queue_pair: !0, ..p }, options()), 0xff_ffffu32);
-        assert!(matches!(connect(|p| Endpoint { lid: 0, ..p }, options()), Err(Error::Invalid(_))));
+        assert_over_limit(
+            connect(|p| Endpoint::new(p.lid, p.queue_pair, 1 << 24), options()),
+            0xff_ffffu32,
+        );
+        assert_over_limit(connect(|p| Endpoint::new(p.lid, !0, p.psn), options()), 0xff_ffffu32);
+        assert!(matches!(
+            connect(|p| Endpoint::new(0, p.queue_pair, p.psn), options()),
+            Err(Error::Invalid(_))
+        ));
     });
 }

@@ -67,10 +67,10 @@ fn lists_gather_and_scatter_and_skip_empty_buffers() {
         let received = b.succeeds(1);
         assert!(bytes(&received) == data);
         assert_eq!(
-            received.buffers.map(|buffer| buffer.len()).collect::<Vec<_>>(),
+            received.buffers.iter().map(|buffer| buffer.len()).collect::<Vec<_>>(),
             [5000, 0, 1, 399, 0]
         );
-        assert_eq!(a.succeeds(2).buffers.count(), 27);
+        assert_eq!(a.succeeds(2).buffers.len(), 27);
 
         let mut pool = b.pd.buffer_pool(27, 1).unwrap();
         b.rx.post(std::iter::from_fn(|| pool.take().ok()).collect::<BufferList>(), 3).unwrap();
@@ -89,10 +89,10 @@ fn a_short_list_after_a_long_one_reaches_no_stale_buffer() {
         b.rx.post(BufferList::from([b.buffer(b"1234"), b.buffer(b"5678")]), 1).unwrap();
         a.tx.send_inline(b"abcdefgh", 2).unwrap();
         let mut buffers = b.succeeds(1).buffers;
-        b.rx.post(buffers.next().unwrap(), 3).unwrap();
+        b.rx.post(buffers.pop_front().unwrap(), 3).unwrap();
         a.tx.send_inline(b"ABCDEFGH", 4).unwrap();
         b.fails(3, mthca::WorkError::LocalLength);
-        assert_eq!(&buffers.next().unwrap()[..], b"efgh");
+        assert_eq!(&buffers.pop_front().unwrap()[..], b"efgh");
     });
 }
 

@@ -15,14 +15,14 @@ fn a_query_gives_what_was_set_and_how_far_the_sequence_has_come() {
         let (mut a, mut b) =
             cards.connect_with(|qp| qp.starting_psn(77), &ConnectOptions::new().mtu(Mtu::Bytes512));
         pass_a_message(&mut a, &mut b);
-        let info = a.tx.query().unwrap();
+        let info = a.tx.info().unwrap();
         assert_eq!((info.state, info.port, info.mtu), (QueuePairState::Ready, 1, Mtu::Bytes512));
         assert_eq!((info.peer_lid, info.peer_queue_pair), (b.lid(), b.tx.queue_pair()));
         assert_eq!(
-            (info.send_psn, info.receive_psn, b.tx.query().unwrap().receive_psn),
+            (info.send_psn, info.receive_psn, b.tx.info().unwrap().receive_psn),
             (78, 77, 78)
         );
-        assert_eq!(datagram_end(&cards.a).tx.query().unwrap().qkey, QKEY);
+        assert_eq!(datagram_end(&cards.a).tx.info().unwrap().qkey, QKEY);
     });
 }
 
@@ -91,13 +91,19 @@ fn a_failed_queue_pair_flushes_every_batch_and_is_as_new_after_a_reset() {
 }
 
 #[test]
-fn a_reset_that_cannot_be_done_loses_no_request() {
+fn a_reset_that_cannot_be_done_leaves_the_queue_pair_working() {
     on_cards(|cards| {
-        let (mut a, b) = cards.connect();
-        a.post_receive(1, 1);
-        assert!(matches!(a.tx.reset(a.rx), Err(Error::Outstanding { requests: 1 })));
-        assert_eq!(a.cq.poll().unwrap().unwrap().result, Err(WorkError::Cancelled));
-        assert!(matches!(b.tx.reset(cards.connect().1.rx), Err(Error::Invalid(_))));
+        let (mut a, mut b) = cards.connect();
+        a.post_receive(8, 1);
+        let refused = a.tx.reset(a.rx).unwrap_err();
+        assert!(matches!(refused.error, Error::Outstanding { requests: 1, .. }));
+        (a.tx, a.rx) = refused.returned.unwrap();
+        let refused = b.tx.reset(a.rx).unwrap_err();
+        assert!(matches!(refused.error, Error::Invalid(_)));
+        (b.tx, a.rx) = refused.returned.unwrap();
+
+        b.tx.send_inline(b"alive", 2).unwrap();
+        assert_eq!(bytes(&a.succeeds(1)), b"alive");
     });
 }
 
@@ -111,7 +117,7 @@ fn both_ends_move_to_their_alternate_paths_when_one_is_told_to() {
         pass_a_message(&mut a, &mut b);
         pass_a_message(&mut b, &mut a);
         assert_eq!(
-            [&a, &b].map(|end| end.tx.query().unwrap().migration),
+            [&a, &b].map(|end| end.tx.info().unwrap().migration),
             [MigrationState::Armed; 2]
         );
 
@@ -122,7 +128,7 @@ fn both_ends_move_to_their_alternate_paths_when_one_is_told_to() {
             Event::QueuePair { number: b.tx.queue_pair(), event: QueuePairEvent::PathMigrated },
         );
         assert_eq!(
-            [&a, &b].map(|end| end.tx.query().unwrap().migration),
+            [&a, &b].map(|end| end.tx.info().unwrap().migration),
             [MigrationState::Migrated; 2]
         );
     });
@@ -147,7 +153,7 @@ fn waiting_completions_keep_their_order_through_resizes() {
             assert!((capacity..2 * capacity + 16).contains(&b.cq.capacity()));
             tags.clone().skip(1).for_each(|tag| assert_eq!(bytes(&b.succeeds(tag)), [tag as u8]));
         }
-        assert!(matches!(b.cq.resize(1), Err(Error::Promised { reserved: 32, .. })));
+        assert!(matches!(b.cq.resize(1), Err(Error::BelowReserved { reserved: 32, .. })));
         assert!(matches!(b.cq.resize(u32::MAX), Err(Error::OverLimit { .. })));
     });
 }

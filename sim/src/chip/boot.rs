@@ -238,7 +238,14 @@ impl Chip {
     pub(super) fn close(&mut self) -> Checked {
         let usage = self.usage();
         let ports = self.core.ports.iter().filter(|port| port.open).count();
-        let left = [usage.qps, usage.srqs, usage.cqs, usage.eqs, usage.mpts, ports];
+        let left = [
+            usage.queue_pairs,
+            usage.shared_receive_queues,
+            usage.completion_queues,
+            usage.event_queues,
+            usage.memory_keys,
+            ports,
+        ];
         require!(
             left == [0; 6],
             ResourceInUse,

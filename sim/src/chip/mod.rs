@@ -253,12 +253,12 @@ impl Chip {
         Usage {
             dma_mappings: mappings().count(),
             pinned_bytes: mappings().map(|extent| extent.end - extent.start).sum(),
-            icm_bytes: memory.icm.mapped_bytes(),
-            qps: self.qps.count(),
-            srqs: self.core.srqs.count(),
-            cqs: self.core.cqs.count(),
-            eqs: self.core.eqs.count(),
-            mpts: memory.region_count(),
+            context_bytes: memory.icm.mapped_bytes(),
+            queue_pairs: self.qps.count(),
+            shared_receive_queues: self.core.srqs.count(),
+            completion_queues: self.core.cqs.count(),
+            event_queues: self.core.eqs.count(),
+            memory_keys: memory.region_count(),
             firmware_loaded: self.boot.stage != Stage::Booted,
         }
     }

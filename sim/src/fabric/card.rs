@@ -36,18 +36,18 @@ pub struct Usage {
     pub dma_mappings: usize,
     /// Their total size.
     pub pinned_bytes: u64,
-    /// Mapped context memory, without the firmware's own and the auxiliary pages.
-    pub icm_bytes: u64,
+    /// Mapped context memory (ICM), without the firmware's own and the auxiliary pages.
+    pub context_bytes: u64,
     /// Queue pairs that are not in the reset state.
-    pub qps: usize,
+    pub queue_pairs: usize,
     /// Shared receive queues.
-    pub srqs: usize,
+    pub shared_receive_queues: usize,
     /// Completion queues.
-    pub cqs: usize,
+    pub completion_queues: usize,
     /// Event queues.
-    pub eqs: usize,
+    pub event_queues: usize,
     /// Memory regions and windows.
-    pub mpts: usize,
+    pub memory_keys: usize,
     /// True from RUN_FW to UNMAP_FA, or from SYS_EN to SYS_DIS.
     pub firmware_loaded: bool,
 }
@@ -56,8 +56,7 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Transactions {
-    /// Stores to the doorbell pages, unless those are
-    /// [plain memory](crate::FabricBuilder::plain_doorbells).
+    /// Stores to the doorbell pages.
     pub doorbells: u64,
     /// Loads from any BAR. Each stalls a processor for a round trip.
     pub register_reads: u64,
@@ -66,7 +65,8 @@ pub struct Transactions {
     pub dma_reads: u64,
 }
 
-/// One card of a [`Fabric`]. A driver needs only [`attach`](Self::attach); the rest is for tests.
+/// One card of a [`Fabric`]. `mthca::OpenOptions::open_simulated` opens it, and tests can watch it and
+/// make it fail.
 #[derive(Clone, Debug)]
 pub struct Card {
     pub(super) fabric: Fabric,
@@ -115,6 +115,7 @@ impl Card {
     }
 
     /// Opens the card, as one opens a vfio device. It stays as its last owner left it.
+    #[doc(hidden)]
     pub fn attach(&self) -> Result<Function, Busy> {
         self.claim().map(|()| Function::open(self.clone()))
     }
@@ -130,27 +131,32 @@ impl Card {
     }
 
     /// The context of a queue pair that is not in the reset state.
+    #[doc(hidden)]
     pub fn qp_context(&self, qpn: u32) -> Option<QpContext> {
         self.look(|slot| slot.chip.qp_context(qpn))
     }
 
     /// The context of a completion queue, with its current producer index.
+    #[doc(hidden)]
     pub fn cq_context(&self, cqn: u32) -> Option<CqContext> {
         self.look(|slot| slot.chip.cq_context(cqn))
     }
 
     /// The context of a shared receive queue as QUERY_SRQ gives it: an `SrqContext`, or on Tavor a
     /// `TavorSrqContext` and some zeros.
+    #[doc(hidden)]
     pub fn srq_context(&self, srqn: u32) -> Option<Vec<u8>> {
         self.look(|slot| slot.chip.srq_context(srqn))
     }
 
     /// Reads configuration space as the card holds it, which a [`Function`] partly hides.
+    #[doc(hidden)]
     pub fn read_config(&self, offset: u16, out: &mut [u8]) {
         self.look(|slot| slot.chip.config.read(offset, out));
     }
 
     /// Reads through a region's MPT and MTT entries, whatever its rights. `key` is as in a WQE.
+    #[doc(hidden)]
     pub fn read_region(&self, key: u32, address: u64, out: &mut [u8]) -> Result<(), RegionError> {
         Ok(self.look(|slot| {
             let memory = &slot.chip.core.memory;
@@ -164,6 +170,7 @@ impl Card {
     ///
     /// The driver must be prepared for the card to write those bytes: nobody holds a slice of them.
     #[allow(unsafe_code, reason = "the contract is the caller's")]
+    #[doc(hidden)]
     pub unsafe fn write_region(
         &self,
         key: u32,
@@ -174,11 +181,13 @@ impl Card {
     }
 
     /// A doorbell record, if its page is mapped.
+    #[doc(hidden)]
     pub fn doorbell_record(&self, uar: u32, index: u32) -> Option<[u8; 8]> {
         self.look(|slot| slot.chip.doorbell_record(uar, index))
     }
 
     /// What was last stored at `offset` in a UAR page, if the fabric has plain doorbells.
+    #[doc(hidden)]
     pub fn plain_doorbell(&self, uar: u32, offset: usize) -> Option<[u8; 8]> {
         let offset = (uar as usize * PAGE_SIZE).checked_add(offset)?;
         let mut bytes = [0; 8];
@@ -204,7 +213,8 @@ impl Card {
         self.operate(|slot| slot.chip.core.faults.by_count.push((fault, skip)));
     }
 
-    /// How many planned faults have yet to happen, with those of the next two calls.
+    /// How many planned faults have yet to happen, with those of
+    /// [`fail_command`](Self::fail_command) and [`stall_command`](Self::stall_command).
     pub fn pending_faults(&self) -> usize {
         self.look(|slot| slot.chip.core.faults.pending())
     }

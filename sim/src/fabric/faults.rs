@@ -32,7 +32,8 @@ impl Fate {
     }
 }
 
-/// The share of packets, from 0 to 1, that meets each [`Fate`]. By default all arrive. See
+/// The share of packets, from 0 to 1, that meets each [`Fate`]. By default all arrive. Shares are
+/// taken in the order lose, corrupt, delay, repeat, up to 1 in all. See
 /// [`Fabric::disturb_packets`](super::Fabric::disturb_packets).
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
@@ -44,7 +45,7 @@ pub struct PacketFaults {
 }
 
 impl PacketFaults {
-    /// None.
+    /// No faults.
     pub fn new() -> Self {
         Self::default()
     }

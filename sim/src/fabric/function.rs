@@ -236,6 +236,9 @@ impl Function {
     /// Enables MSI-X with an eventfd for each vector, or disables it if there are none.
     ///
     /// A soft reset disables it in the card, so this must come after the reset.
+    ///
+    /// # Errors
+    /// If the host has no MSI-X to give, or the card has fewer vectors.
     pub fn set_msix(&self, vectors: Vec<OwnedFd>) -> io::Result<()> {
         if vectors.len() > MSIX_VECTORS {
             return Err(Errno::INVAL.into());

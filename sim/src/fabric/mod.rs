@@ -60,8 +60,8 @@ impl FabricBuilder {
 
     /// Uses virtual time and no thread, so that a run replays exactly.
     ///
-    /// Nothing then happens outside [`Fabric::advance`], [`Function::idle`] and
-    /// [`Function::sleep`]. The default is a thread that follows the wall clock.
+    /// Nothing then happens outside [`Fabric::advance`] and the driver's own waits. The default is a
+    /// thread that follows the wall clock.
     pub fn stepped(mut self) -> Self {
         self.stepped = true;
         self
@@ -74,12 +74,13 @@ impl FabricBuilder {
     }
 
     /// Backs the doorbell BAR with ordinary memory. See [`Function::bar_memory`].
+    #[doc(hidden)]
     pub fn plain_doorbells(mut self) -> Self {
         self.plain_doorbells = true;
         self
     }
 
-    /// Makes [`Function::set_msix`] fail, as on a host that has only INTx to give.
+    /// Refuses MSI-X, as a host does that has only INTx to give.
     pub fn without_msix(mut self) -> Self {
         self.without_msix = true;
         self
@@ -140,8 +141,11 @@ impl FabricBuilder {
         self
     }
 
-    /// Fails if there is no card, if the switch has too few ports, if the IOMMU's width is out of
-    /// range, or if the capture file cannot be created.
+    /// Powers the cards on.
+    ///
+    /// # Errors
+    /// If there is no card, the switch has too few ports, the IOMMU's width is out of range, or the
+    /// capture file cannot be created.
     pub fn build(self) -> io::Result<Fabric> {
         let invalid = |message: String| Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         if self.models.is_empty() {
@@ -179,7 +183,7 @@ impl FabricBuilder {
     }
 }
 
-/// Simulated cards and what joins them. Its clones, [`Card`]s and [`Function`]s keep it running.
+/// Simulated cards and what joins them. Its clones, [`Card`]s and open devices keep it running.
 #[derive(Clone)]
 pub struct Fabric {
     runner: Arc<Runner>,
@@ -204,12 +208,16 @@ impl Fabric {
         self.runner.lock().violations.clone()
     }
 
-    /// Writes out the capture, and reports any failure to write it so far.
+    /// Writes out the capture.
+    ///
+    /// # Errors
+    /// Any failure to write it so far.
     pub fn flush_capture(&self) -> io::Result<()> {
         self.runner.lock().capture.as_mut().map_or(Ok(()), Capture::flush)
     }
 
-    /// Lets time pass. A stepped fabric runs that much virtual time and calls the service hooks.
+    /// Lets time pass. A stepped fabric runs its cards, and their drivers' service loops, for that
+    /// much virtual time.
     pub fn advance(&self, duration: Duration) {
         self.runner.advance(duration, false);
     }
@@ -220,6 +228,9 @@ impl Fabric {
     }
 
     /// Plugs in or pulls the cable at a port of a card. Every cable starts plugged in.
+    ///
+    /// # Errors
+    /// [`CableError::Missing`].
     pub fn set_cable(&self, card: usize, port: u8, plugged: bool) -> Result<(), CableError> {
         self.runner.operate(|world| world.cables.at(card, port).map(|at| at.plugged = plugged))
     }
@@ -264,6 +275,9 @@ impl Fabric {
     ///
     /// `packet` runs from the LRH to the end of the padded payload; the two CRCs are added. It is
     /// captured, but not intercepted.
+    ///
+    /// # Errors
+    /// [`CableError::Missing`] or [`CableError::MalformedPacket`].
     pub fn inject_packet(&self, card: usize, port: u8, packet: &[u8]) -> Result<(), CableError> {
         self.runner.operate(|world| world.inject(card, port, packet))
     }

@@ -38,14 +38,20 @@ const EXPRESS_CONFIG_SIZE: u64 = 4096;
 /// comes meanwhile is refused with `EBUSY`.
 ///
 /// Dropping it removes the socket. A client that is connected then is served until it leaves.
+///
+/// It needs the `vfio-user` feature of `mthca-sim` itself, which no feature of `mthca` brings.
 #[derive(Debug)]
+#[must_use = "dropping it removes the socket"]
 pub struct Server {
     path: PathBuf,
     stopping: Arc<AtomicBool>,
 }
 
 impl Server {
-    /// Starts a thread that serves `card` at `path`. Fails if the card or the path is in use.
+    /// Starts a thread that serves `card` at `path`.
+    ///
+    /// # Errors
+    /// If the card or the path is in use.
     pub fn start(card: Card, path: &Path) -> io::Result<Self> {
         card.claim().map_err(|busy| io::Error::new(io::ErrorKind::ResourceBusy, busy))?;
         let spec = card.spec();

@@ -90,7 +90,7 @@ fn a_killed_owner_leaves_firmware_running_for_the_next() {
     let host = Host::attach(&fabric, 0);
     reset(&host);
     host.open();
-    assert_eq!((card.usage().mpts, card.usage().qps), (1, 0));
+    assert_eq!((card.usage().memory_keys, card.usage().queue_pairs), (1, 0));
     host.assert_clean();
 }
 

@@ -2,8 +2,8 @@
 
 use mthca::{
     BufferPool, CompletionKind, CompletionQueue, ConnectOptions, Connecting, Connection, Inline,
-    MemoryRegion, Operation as Verb, Payload, QueuePair, Rc, ReceiveQueue, RemoteAddress, Request,
-    SendBatch, SendQueue, WorkError, access,
+    MemoryRegion, Payload, QueuePair, Rc, ReceiveQueue, RemoteAddress, Request, SendBatch,
+    SendQueue, WorkError, access, op::Operation as Verb,
 };
 use zerocopy::IntoBytes;
 

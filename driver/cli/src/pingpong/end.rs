@@ -65,7 +65,7 @@ impl Unconnected {
 
     /// Without a GID, which would ask the peer for a global route.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        Ok(Endpoint { gid: 0.into(), ..self.qp.endpoint()? })
+        Ok(self.qp.endpoint()?.with_gid(0.into()))
     }
 
     pub fn connect(self, peer: Endpoint) -> Result<End> {

@@ -124,18 +124,17 @@ pub fn wait_for_peer_to_finish(mut socket: TcpStream) {
     let _ = socket.shutdown(Shutdown::Write).and_then(|()| socket.read(&mut [0]));
 }
 
-fn encode(Endpoint { lid, gid, queue_pair, psn }: Endpoint) -> String {
+fn encode(Endpoint { lid, gid, queue_pair, psn, .. }: Endpoint) -> String {
     format!("{lid:04x}:{queue_pair:06x}:{psn:06x}:{:032x}\0", gid.to_bits())
 }
 
 fn decode(bytes: &[u8; ADDRESS_LEN]) -> Option<Endpoint> {
     let mut fields = str::from_utf8(bytes).ok()?.strip_suffix('\0')?.splitn(4, ':');
-    Some(Endpoint {
-        lid: u16::from_str_radix(fields.next()?, 16).ok()?,
-        queue_pair: u32::from_str_radix(fields.next()?, 16).ok()?,
-        psn: u32::from_str_radix(fields.next()?, 16).ok()?,
-        gid: u128::from_str_radix(fields.next()?, 16).ok()?.into(),
-    })
+    let lid = u16::from_str_radix(fields.next()?, 16).ok()?;
+    let queue_pair = u32::from_str_radix(fields.next()?, 16).ok()?;
+    let psn = u32::from_str_radix(fields.next()?, 16).ok()?;
+    let gid = u128::from_str_radix(fields.next()?, 16).ok()?.into();
+    Some(Endpoint::new(lid, queue_pair, psn).with_gid(gid))
 }
 
 #[cfg(test)]
@@ -145,7 +144,7 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(10);
 
     fn endpoint(lid: u16) -> Endpoint {
-        Endpoint { lid, gid: "fe80::2:c902:0:1".parse().unwrap(), queue_pair: 0x405, psn: 0xabcdef }
+        Endpoint::new(lid, 0x405, 0xabcdef).with_gid("fe80::2:c902:0:1".parse().unwrap())
     }
 
     fn on_loopback() -> (Rendezvous, SocketAddr) {

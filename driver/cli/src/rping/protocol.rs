@@ -3,7 +3,7 @@
 //! The client names a source, which the server reads, and then a sink, to which the server writes
 //! the same bytes. The server answers each with a message when it has finished.
 
-use std::net::SocketAddrV4;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 use mthca::{
@@ -17,7 +17,7 @@ use crate::host::{Connected, Host};
 use crate::{Result, interrupt};
 
 pub struct Tally {
-    pub peer: SocketAddrV4,
+    pub peer: SocketAddr,
     pub pings: u64,
     pub bytes: u64,
 }
@@ -59,14 +59,14 @@ impl Host {
             }
         }
         link.connection.disconnect()?;
-        Ok(Tally { peer: server, pings: count, bytes: count * size as u64 })
+        Ok(Tally { peer: server.into(), pings: count, bytes: count * size as u64 })
     }
 
     /// Serves one client until it disconnects.
     pub fn serve(&self, mut listener: Listener<Rc>, largest: usize) -> Result<Tally> {
         let request = interrupt::wait(self.timeout, |nap| listener.wait(nap))?;
         let request = request.ok_or(format!("no client came in {:?}", self.timeout))?;
-        let peer = request.peer_ip().ok_or("the client has no IP address")?;
+        let peer = request.peer_address().ok_or("the client has no IP address")?;
         let mut link = self.link(|qp| Ok(request.accept(qp)?))?;
         drop(listener);
 

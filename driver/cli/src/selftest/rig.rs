@@ -57,7 +57,7 @@ impl Rig {
         let peer = builder(&self.pd, &self.port, &self.received).receive_depth(8);
         let peer = adjust_peer(peer).build()?;
         let (own_end, peer_end) = (own.endpoint()?, peer.endpoint()?);
-        let options = ConnectOptions::new().loopback().mtu(Mtu::Bytes1024);
+        let options = ConnectOptions::new().loopback(true).mtu(Mtu::Bytes1024);
         let (tx, _) = own.connect_with(peer_end, &options)?;
         let (peer_tx, rx) = peer.connect_with(own_end, &options)?;
         Ok(Link { tx, peer_tx, rx })

@@ -46,7 +46,7 @@ pub const TRIALS: &[Trial] = &[
 
 fn commands(rig: &mut Rig) -> Result<String> {
     let (port, link) = (rig.port.info()?, rig.reliable_link()?);
-    let context = link.tx.query()?;
+    let context = link.tx.info()?;
     expect("the queue pair's state", context.state, QueuePairState::Ready)?;
     expect("its peer", context.peer_queue_pair, link.rx.queue_pair())?;
     let (number, state, lid) = (rig.port.number(), port.state, port.lid);
@@ -56,12 +56,12 @@ fn commands(rig: &mut Rig) -> Result<String> {
 /// Any completion will do, as a card that loops nothing back still gives up on the request.
 fn doorbell(rig: &mut Rig) -> Result<String> {
     let (mut link, region) = (rig.reliable_link()?, rig.pd.region(8, access::Write)?);
-    let first_psn = link.tx.query()?.send_psn;
+    let first_psn = link.tx.info()?.send_psn;
     link.tx.write(Inline(b"doorbell"), region.remote(), 0)?;
     if rig.sent.wait(PATIENCE)?.is_some() {
         return Ok("the card took a request and completed it".into());
     }
-    let context = link.tx.query()?;
+    let context = link.tx.info()?;
     if context.send_psn == first_psn && context.state == QueuePairState::Ready {
         return Err(format!(
             "the card answers commands in BAR 0, but has not begun a request in {PATIENCE:?}: \
@@ -262,7 +262,7 @@ fn migration(rig: &mut Rig) -> Result<String> {
     link.tx.migrate()?;
     link.tx.write(Inline(b"away"), region.remote(), 0)?;
     rig.finish()?;
-    expect("the peer's path", link.peer_tx.query()?.migration, MigrationState::Migrated)?;
+    expect("the peer's path", link.peer_tx.info()?.migration, MigrationState::Migrated)?;
     compare(&region.into_vec(), b"away")?;
     Ok("the peer followed to the alternate path".into())
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::net::{Ipv6Addr, SocketAddrV4};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -130,7 +130,8 @@ impl<T: Connected> Connecting<T> {
     /// | Error | Cause |
     /// |---|---|
     /// | [`Error::LinkDown`], [`Error::NoSubnetManager`] | The port is not active, or no subnet administrator answers. |
-    /// | [`Error::UnknownAddress`] | No port has that IP address or GID. |
+    /// | [`Error::UnknownAddress`], [`Error::UnknownGid`] | No port has that IP address or GID. |
+    /// | [`Error::Administrator`] | The subnet administrator has refused the path. |
     /// | [`Error::NobodyListening`] | The port has no such service. |
     /// | [`Error::Rejected`] | The peer said no. |
     /// | [`Error::Unanswered`] | The peer's application has said nothing. |
@@ -191,9 +192,9 @@ impl Connection {
         self.agreement.peer_gid
     }
 
-    /// Its IP address, if the connection was made by one.
-    pub fn peer_ip(&self) -> Option<SocketAddrV4> {
-        self.agreement.peer_ip
+    /// Its IP address and port number, if the connection was made by one.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.agreement.peer_ip.map(SocketAddr::V4)
     }
 
     /// The largest payload of its packets.
@@ -201,12 +202,13 @@ impl Connection {
         self.agreement.terms.mtu.unwrap_or(Mtu::Bytes256)
     }
 
-    /// Our reads and atomics that the peer has agreed to serve at once.
+    /// Our reads and atomics that the peer has agreed to serve at once. The card rounds this down to
+    /// a power of two.
     pub fn read_depth(&self) -> u32 {
         self.agreement.terms.read_depth.into()
     }
 
-    /// The peer's that we have.
+    /// The peer's reads and atomics that we have agreed to serve at once.
     pub fn responder_depth(&self) -> u32 {
         self.agreement.terms.responder_depth.into()
     }

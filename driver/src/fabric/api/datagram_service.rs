@@ -20,6 +20,7 @@ use crate::verbs::{Mtu, Path, Port, ReceiveQueue, Ud};
 pub const RDMA_CM_QKEY: u32 = 0x0123_4567;
 
 /// Peers can [look a queue pair up](Port::look_up) until this, or the queue pair, is dropped.
+#[must_use = "dropping it withdraws the service"]
 pub struct Advertisement {
     service: Service,
     port: Port,
@@ -31,7 +32,7 @@ pub struct Advertisement {
 pub struct DatagramService {
     /// For an [`AddressHandle`](crate::AddressHandle).
     pub path: Path,
-    /// For [`AddressHandle::recipient`](crate::AddressHandle::recipient), as is the next.
+    /// For [`AddressHandle::recipient`](crate::AddressHandle::recipient), with its Q_Key.
     pub queue_pair: u32,
     /// Its Q_Key.
     pub qkey: u32,

@@ -20,6 +20,7 @@ use crate::verbs::{
 /// A queue pair's membership of a multicast group, until this is dropped.
 ///
 /// The port joins again by itself after the subnet manager restarts or the link comes back.
+#[must_use = "dropping it leaves the group"]
 pub struct MulticastGroup {
     handle: AddressHandle,
     record: MemberRecord,
@@ -96,7 +97,7 @@ impl MulticastGroup {
     /// call after such a change.
     ///
     /// # Errors
-    /// If the card has failed.
+    /// Only the [common ones](crate::Error#common-errors).
     #[inline]
     pub fn recipient(&mut self) -> Result<Recipient<'_>> {
         if self.membership.revision.load(Relaxed) != self.seen {

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
-use std::net::{Ipv6Addr, SocketAddrV4};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -27,7 +27,7 @@ const LARGEST_BACKLOG: usize = 1 << 16;
 
 /// Takes requests for connections of transport `T`. Dropping it rejects those in its backlog.
 ///
-/// Its descriptor is readable for as long as there is a request to take.
+/// Its file descriptor is readable for as long as there is a request to take.
 ///
 /// ```
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -48,6 +48,7 @@ const LARGEST_BACKLOG: usize = 1 << 16;
 /// }
 /// # unreachable!() }
 /// ```
+#[must_use = "dropping it ends the listening"]
 pub struct Listener<T> {
     service: Service,
     service_id: u64,
@@ -65,7 +66,8 @@ pub struct ConnectionRequest<T> {
 
 impl Port {
     /// Listens at a port number of [our IP address](Self::set_ip_address), or at a [`Service::Id`].
-    /// Up to 128 requests wait to be taken, and any more are rejected.
+    /// Up to 128 requests wait to be taken, and any more are rejected. `T` is [`Rc`](crate::Rc) or
+    /// [`Uc`](crate::Uc), as in `port.listen::<Rc>(7471)`.
     ///
     /// # Errors
     /// [`Error::ServiceInUse`].
@@ -162,9 +164,9 @@ impl<T: Connected> ConnectionRequest<T> {
         self.offer.route.record.destination_gid.into()
     }
 
-    /// The IP address that it claims, if it asked for ours.
-    pub fn peer_ip(&self) -> Option<SocketAddrV4> {
-        self.offer.peer_ip
+    /// The IP address and port number that it claims, if it asked for ours.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.offer.peer_ip.map(SocketAddr::V4)
     }
 
     /// The [P_Key index](crate::QueuePairBuilder::pkey_index) that a queue pair needs to accept it.
@@ -231,6 +233,12 @@ impl<T> Drop for Listener<T> {
     fn drop(&mut self) {
         Member::of(&self.port)
             .visit(|node| node.cm.stop_listening(self.service_id, &mut node.local));
+    }
+}
+
+impl<T> AsRawFd for Listener<T> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
     }
 }
 

@@ -8,7 +8,7 @@ use mthca_abi::wire::sa;
 use crate::error::{Error, Result};
 use crate::fabric::member::Member;
 use crate::fabric::route::{Route, Search};
-use crate::fabric::{Address, ManagementInfo, ManagerStatus};
+use crate::fabric::{Address, ManagementInfo, SubnetManagerInfo};
 use crate::platform::Deadline;
 use crate::verbs::{Mtu, Path, Port, PortInfo, PortState};
 
@@ -103,7 +103,8 @@ impl Port {
     /// ```
     ///
     /// # Errors
-    /// [`Error::UnknownAddress`], or [`Error::LinkDown`] or [`Error::NoSubnetManager`] by `timeout`.
+    /// [`Error::UnknownGid`], [`Error::Administrator`] if it refuses the path, and [`Error::LinkDown`]
+    /// or [`Error::NoSubnetManager`] by `timeout`.
     pub fn path_record(&self, gid: Ipv6Addr, timeout: Duration) -> Result<PathRecord> {
         let route = self.route(Address::Gid { gid, service_id: 0 }, 0, timeout)?;
         Ok(PathRecord {
@@ -120,7 +121,7 @@ impl Port {
     }
 
     /// What its [built-in subnet manager](crate::OpenOptions::subnet_manager) is doing, if it has one.
-    pub fn subnet_manager(&self) -> Option<ManagerStatus> {
+    pub fn subnet_manager_info(&self) -> Option<SubnetManagerInfo> {
         Member::of(self).visit(|node| node.local.manager_status)
     }
 

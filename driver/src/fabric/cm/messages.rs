@@ -32,7 +32,8 @@ pub enum RejectReason {
     WrongTransport,
     /// It still had a connection to a queue pair of this number.
     Stale,
-    /// Any other of InfiniBand's reason codes.
+    /// Any other of InfiniBand's reason codes, or after a lookup the reply's status. A later release
+    /// may give one a variant of its own.
     Other(u16),
 }
 

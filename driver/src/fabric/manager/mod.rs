@@ -26,7 +26,7 @@ use mthca_abi::wire::mad::status::OK;
 use mthca_abi::wire::mad::{Class, Mad, Method, PortCapabilities, Smp};
 use zerocopy::transmute;
 
-pub use self::status::{ManagerState, ManagerStatus};
+pub use self::status::{SubnetManagerInfo, SubnetManagerState};
 use self::sweeper::Sweeper;
 use super::agent;
 use crate::error::{Error, Result};
@@ -94,7 +94,7 @@ impl Manager {
         self.sweeper.administer(request, from_lid)
     }
 
-    pub fn status(&self) -> ManagerStatus {
+    pub fn status(&self) -> SubnetManagerInfo {
         self.sweeper.status()
     }
 

@@ -5,9 +5,9 @@ use std::fmt;
 /// What a port's built-in subnet manager is doing, and what its last sweep found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct ManagerStatus {
+pub struct SubnetManagerInfo {
     /// Its part in the subnet.
-    pub state: ManagerState,
+    pub state: SubnetManagerState,
     /// The channel adapter ports that have answered, its own among them.
     pub ports: usize,
     /// Those of them that are active.
@@ -21,7 +21,7 @@ pub struct ManagerStatus {
 /// A built-in subnet manager's part in the subnet. `Display` gives the reason too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum ManagerState {
+pub enum SubnetManagerState {
     /// The link is down, or its other end has not answered yet.
     #[default]
     Discovering,
@@ -35,7 +35,7 @@ pub enum ManagerState {
     NeedsOpenSm,
 }
 
-impl fmt::Display for ManagerState {
+impl fmt::Display for SubnetManagerState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Discovering => "discovering: no neighbour has answered",

@@ -8,7 +8,7 @@ use mthca_abi::wire::switch::SwitchInfo;
 
 use super::administrator::{Client, Groups};
 use super::exchange::{Place, Request, Subject};
-use super::status::ManagerState;
+use super::status::SubnetManagerState;
 
 pub struct Subnet {
     pub own: NodeInfo,
@@ -87,16 +87,16 @@ impl Subnet {
     }
 
     /// Any foreign manager wins. Among ours, the lowest port GUID does.
-    pub fn election(&self) -> ManagerState {
+    pub fn election(&self) -> SubnetManagerState {
         let managers = |make| self.ends.values().filter(move |end| end.manager == Some(make));
         if managers(Make::Foreign).next().is_some() {
-            ManagerState::GivenWay
+            SubnetManagerState::GivenWay
         } else if !self.is_manageable() {
-            ManagerState::NeedsOpenSm
+            SubnetManagerState::NeedsOpenSm
         } else if managers(Make::Ours).any(|end| end.guid < self.own.port_guid.get()) {
-            ManagerState::Standby
+            SubnetManagerState::Standby
         } else {
-            ManagerState::Master
+            SubnetManagerState::Master
         }
     }
 

@@ -10,7 +10,7 @@ use zerocopy::transmute;
 
 use super::exchange::{Exchange, Place, Request, Subject};
 use super::plan::{Plan, Planner};
-use super::status::{ManagerState, ManagerStatus};
+use super::status::{SubnetManagerInfo, SubnetManagerState};
 use super::subnet::Subnet;
 use super::survey::{CutShort, SIGNATURE, is_ours};
 use super::{administrator, tables};
@@ -26,7 +26,7 @@ const PAUSE_AFTER_NEWS: Duration = Duration::from_millis(10);
 const MAX_CHANGES: u8 = 8;
 
 pub struct Sweeper {
-    state: ManagerState,
+    state: SubnetManagerState,
     subnet: Subnet,
     planner: Planner,
     exchange: Exchange,
@@ -39,7 +39,7 @@ pub struct Sweeper {
     /// During a sweep this is `Duration::MAX`, unless another has been asked for.
     next_sweep: Duration,
     pause: Duration,
-    last_status: ManagerStatus,
+    last_status: SubnetManagerInfo,
     /// Whether anything has been learnt since the last decision.
     has_news: bool,
     /// Of a node that keeps its settings, since the subnet last changed.
@@ -49,7 +49,7 @@ pub struct Sweeper {
 impl Sweeper {
     pub fn new(own: NodeInfo) -> Self {
         Self {
-            state: ManagerState::Discovering,
+            state: SubnetManagerState::Discovering,
             subnet: Subnet::new(own),
             planner: Planner::default(),
             exchange: Exchange::new(own.origin.local_port()),
@@ -59,7 +59,7 @@ impl Sweeper {
             judged: 0,
             next_sweep: Duration::ZERO,
             pause: SHORTEST_PAUSE,
-            last_status: ManagerStatus::default(),
+            last_status: SubnetManagerInfo::default(),
             has_news: false,
             has_warned: false,
         }
@@ -126,13 +126,13 @@ impl Sweeper {
     pub fn queried(&mut self, asker: &SmInfo, now: Duration) -> Option<u64> {
         if is_ours(asker) {
             // It is about to take over, and two masters would undo each other's work.
-            if self.state == ManagerState::Master && asker.guid < self.subnet.own.port_guid {
-                self.enter(ManagerState::Standby);
+            if self.state == SubnetManagerState::Master && asker.guid < self.subnet.own.port_guid {
+                self.enter(SubnetManagerState::Standby);
                 self.follow(Err(CutShort), now);
             }
             return None;
         }
-        if matches!(self.state, ManagerState::GivenWay | ManagerState::NeedsOpenSm) {
+        if matches!(self.state, SubnetManagerState::GivenWay | SubnetManagerState::NeedsOpenSm) {
             return None;
         }
         // A manager that has just started would stand by if it heard that we are the master, so
@@ -146,7 +146,7 @@ impl Sweeper {
     }
 
     pub fn administer(&mut self, request: &Mad, from_lid: u16) -> Option<Mad> {
-        if self.state != ManagerState::Master {
+        if self.state != SubnetManagerState::Master {
             return None;
         }
         if request.header.method != Method::Get {
@@ -159,23 +159,27 @@ impl Sweeper {
         administrator::answer(request, from_lid, &clients, &mut subnet.groups)
     }
 
-    pub fn status(&self) -> ManagerStatus {
-        ManagerStatus {
+    pub fn status(&self) -> SubnetManagerInfo {
+        SubnetManagerInfo {
             state: self.state,
             ports: self.subnet.adapters().count(),
             active_ports: self.subnet.adapters().filter(|(_, end)| end.is_active()).count(),
             switches: self.subnet.switches(),
-            groups: if self.state == ManagerState::Master { self.subnet.groups.count() } else { 0 },
+            groups: if self.state == SubnetManagerState::Master {
+                self.subnet.groups.count()
+            } else {
+                0
+            },
         }
     }
 
     pub fn sm_info(&self) -> [u8; 64] {
         let state = match self.state {
-            ManagerState::Discovering => SmState::Discovering,
-            ManagerState::Master => SmState::Master,
-            ManagerState::Standby => SmState::Standby,
+            SubnetManagerState::Discovering => SmState::Discovering,
+            SubnetManagerState::Master => SmState::Master,
+            SubnetManagerState::Standby => SmState::Standby,
             // Not on standby, or a foreign master might hand the subnet over to us.
-            ManagerState::GivenWay | ManagerState::NeedsOpenSm => SmState::NotActive,
+            SubnetManagerState::GivenWay | SubnetManagerState::NeedsOpenSm => SmState::NotActive,
         };
         let mut info = SmInfo {
             guid: self.subnet.own.port_guid,
@@ -192,7 +196,7 @@ impl Sweeper {
         let Ok(requests) = next else {
             self.exchange.abandon();
             if !self.subnet.nodes.contains_key(&Place::Neighbour) {
-                self.enter(ManagerState::Discovering);
+                self.enter(SubnetManagerState::Discovering);
             }
             return self.end_sweep(now);
         };
@@ -206,10 +210,10 @@ impl Sweeper {
             self.judged = self.started;
             self.note_changes();
         }
-        if self.state == ManagerState::Master {
+        if self.state == SubnetManagerState::Master {
             self.change(tables::multicast(&self.subnet));
         }
-        if surveyed && self.state == ManagerState::Master {
+        if surveyed && self.state == SubnetManagerState::Master {
             let Plan { changes, own_activation, reregistrations } = self.planner.plan(&self.subnet);
             self.change(changes);
             for later in [own_activation, reregistrations] {
@@ -242,7 +246,7 @@ impl Sweeper {
     }
 
     fn note_changes(&mut self) {
-        let status = ManagerStatus { groups: 0, ..self.status() };
+        let status = SubnetManagerInfo { groups: 0, ..self.status() };
         if std::mem::replace(&mut self.last_status, status) != status {
             (self.pause, self.has_warned) = (Duration::ZERO, false);
         }
@@ -260,14 +264,14 @@ impl Sweeper {
         self.next_sweep = self.next_sweep.min(now + self.pause);
     }
 
-    fn enter(&mut self, state: ManagerState) {
+    fn enter(&mut self, state: SubnetManagerState) {
         if std::mem::replace(&mut self.state, state) == state {
             return;
         }
         self.subnet.forget_mastership();
         let port = self.subnet.own.origin.local_port();
         match state {
-            ManagerState::NeedsOpenSm => {
+            SubnetManagerState::NeedsOpenSm => {
                 tracing::warn!(port, "the built-in subnet manager is {state}")
             }
             _ => tracing::info!(port, "the built-in subnet manager is {state}"),

@@ -154,7 +154,7 @@ fn a_cards_owner_and_recovery_mode_are_named() {
     let machine = Machine::with_card_on("vfio-pci");
     machine.write("CARD/device", &format!("{:#x}", mthca_abi::card::pci::DEVICES_IN_RECOVERY[0]));
     assert!(trouble(&machine, Subject::Card, Verdict::Failed).contains("mstflint"));
-    assert!(matches!(card(&machine).require_bound(), Err(Error::RecoveryMode(_))));
+    assert!(matches!(card(&machine).require_bound(), Err(Error::RecoveryMode { .. })));
     machine.remove("CARD/driver");
     assert!(card(&machine).steps_to_unbind().unwrap().is_empty());
 }

@@ -1,5 +1,6 @@
 //! Creating a queue pair.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
@@ -18,6 +19,7 @@ use crate::verbs::{
 };
 
 /// Sets up a queue pair of transport `T`. See [`ProtectionDomain::rc_queue_pair`].
+#[derive(Clone)]
 #[must_use]
 pub struct QueuePairBuilder<T> {
     wanted: Capacity,
@@ -132,8 +134,8 @@ impl<T: Transport> QueuePairBuilder<T> {
 
     /// Allows completion queues that could not hold a completion for every request at once. It is
     /// then up to the application to keep them from overrunning.
-    pub fn overcommit(self) -> Self {
-        Self { overcommit: true, ..self }
+    pub fn overcommit(self, overcommit: bool) -> Self {
+        Self { overcommit, ..self }
     }
 
     /// Takes its receives from `srq`, of the same domain, instead of a queue of its own. The
@@ -145,8 +147,9 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// Creates the queue pair.
     ///
     /// # Errors
-    /// [`Error::OverLimit`] for a size beyond the card's [`Limits`](crate::Limits),
-    /// [`Error::CompletionQueueFull`] if a completion queue could overrun, [`Error::WrongDevice`],
+    /// [`Error::OverLimit`] for a size, P_Key index or PSN beyond the card's [`Limits`](crate::Limits),
+    /// [`Error::Invalid`] for a shared receive queue of another domain,
+    /// [`Error::NoCompletionRoom`] if a completion queue could overrun, [`Error::WrongDevice`],
     /// and [`Error::Exhausted`] if the card has no room for another.
     pub fn build(self) -> Result<QueuePair<T>> {
         let number = QpNumber::allocate(self.domain.hca())?;
@@ -210,5 +213,11 @@ impl QueuePairBuilder<Ud> {
     /// The Q_Key that a datagram must have to be received. The default is 0.
     pub fn qkey(self, qkey: u32) -> Self {
         Self { qkey, ..self }
+    }
+}
+
+impl<T> fmt::Debug for QueuePairBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePairBuilder").finish_non_exhaustive()
     }
 }

@@ -13,6 +13,7 @@ use crate::verbs::{Connected, Port};
 
 /// What a peer needs to know to connect to a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// Its port's LID.
     pub lid: u16,
@@ -22,6 +23,19 @@ pub struct Endpoint {
     pub queue_pair: u32,
     /// The sequence number of the first packet that it will send.
     pub psn: u32,
+}
+
+impl Endpoint {
+    /// From numbers that the peer has passed on. Its [`gid`](Self::gid) is zero until it is set.
+    pub fn new(lid: u16, queue_pair: u32, psn: u32) -> Self {
+        Self { lid, gid: Ipv6Addr::UNSPECIFIED, queue_pair, psn }
+    }
+
+    /// The same with a GID.
+    #[must_use]
+    pub fn with_gid(self, gid: Ipv6Addr) -> Self {
+        Self { gid, ..self }
+    }
 }
 
 impl<T: Connected> QueuePair<T> {

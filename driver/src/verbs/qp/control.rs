@@ -9,7 +9,7 @@ use mthca_firmware_cmds::commands::Transition;
 use super::shared::SharedQp;
 use super::wiring::check_unicast;
 use super::{QueuePair, ReceiveQueue, SendQueue};
-use crate::error::{Error, Result};
+use crate::error::{Error, Refused, Result};
 use crate::verbs::{Connected, Mtu, Path, Port, Transport};
 
 /// A queue pair's state on the card.
@@ -57,13 +57,13 @@ pub struct QueuePairInfo {
     pub mtu: Mtu,
     /// The sequence number of its next packet.
     pub send_psn: u32,
-    /// Of a connection, as are the next three: the sequence number that it expects.
+    /// Of a connection: the sequence number that it expects.
     pub receive_psn: u32,
-    /// The LID that it sends to.
+    /// Of a connection: the LID that it sends to.
     pub peer_lid: u16,
-    /// The number of the peer's queue pair.
+    /// Of a connection: the number of the peer's queue pair.
     pub peer_queue_pair: u32,
-    /// Whether it has an alternate path.
+    /// Of a connection: whether it has an alternate path.
     pub migration: MigrationState,
     /// Of a datagram queue pair: its Q_Key.
     pub qkey: u32,
@@ -116,23 +116,23 @@ impl<T: Transport> SendQueue<T> {
     /// ```
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
     /// # fn main() -> mthca::Result<()> { set_up!(_pd, tx, _rx, _cq);
-    /// let info = tx.query()?;
+    /// let info = tx.info()?;
     /// assert_eq!((info.state, info.port), (mthca::QueuePairState::Ready, 1));
     /// # Ok(()) }
     /// ```
     ///
     /// # Errors
-    /// If firmware fails to answer.
-    pub fn query(&self) -> Result<QueuePairInfo> {
+    /// Only the [common ones](crate::Error#common-errors).
+    pub fn info(&self) -> Result<QueuePairInfo> {
         self.shared.query()
     }
 
     /// Asks the card for the queue pair's state.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn state(&self) -> Result<QueuePairState> {
-        Ok(self.query()?.state)
+        Ok(self.info()?.state)
     }
 
     /// Has the card begin no more of this queue's requests. Once those under way have finished,
@@ -195,7 +195,7 @@ impl<T: Transport> SendQueue<T> {
     /// flush. If the last one posted was such, post any other afterwards to bring them back.
     ///
     /// # Errors
-    /// If firmware fails.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn fail(&self) -> Result<()> {
         self.shared.modify(Transition::Fail)
     }
@@ -215,14 +215,24 @@ impl<T: Transport> SendQueue<T> {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Outstanding`], or [`Error::Invalid`] if `receive` is another queue pair's. Both
-    /// halves are then dropped.
-    pub fn reset(self, receive: ReceiveQueue<T>) -> Result<QueuePair<T>> {
+    /// [`Error::Outstanding`], or [`Error::Invalid`] if `receive` is another queue pair's. The halves
+    /// come back with either, as they were. If firmware fails, the queue pair has been dropped.
+    #[allow(clippy::result_large_err, clippy::type_complexity, reason = "it has the halves")]
+    pub fn reset(
+        self,
+        receive: ReceiveQueue<T>,
+    ) -> Result<QueuePair<T>, Refused<Option<(Self, ReceiveQueue<T>)>, Error>> {
         let shared = Arc::clone(&self.shared);
-        let are_halves = Arc::ptr_eq(&shared, &receive.shared);
-        drop((self, receive));
-        let whole = Arc::into_inner(shared).filter(|_| are_halves);
-        whole.ok_or(Error::Invalid("a reset with halves of two queue pairs"))?.restart()
+        let refusal = match (Arc::ptr_eq(&shared, &receive.shared), shared.outstanding()) {
+            (false, _) => Error::Invalid("a reset with halves of two queue pairs"),
+            (true, requests @ 1..) => Error::Outstanding { requests },
+            (true, 0) => {
+                drop((self, receive));
+                let whole = Arc::into_inner(shared).expect("only its halves hold a queue pair");
+                return whole.restart().map_err(|error| Refused::new(error, None));
+            }
+        };
+        Err(Refused::new(refusal, Some((self, receive))))
     }
 }
 
@@ -237,13 +247,14 @@ impl<T: Connected> SendQueue<T> {
     /// # let peer = qp.endpoint()?;
     /// # let (tx, _rx) = qp.connect(peer)?;
     /// tx.set_alternate_path(&port, &mthca::Path::to(peer.lid).service_level(1))?;
-    /// assert_eq!(tx.query()?.migration, mthca::MigrationState::Rearming);
+    /// assert_eq!(tx.info()?.migration, mthca::MigrationState::Rearming);
     /// # Ok(()) }
     /// ```
     ///
     /// # Errors
     /// [`Error::WrongState`] unless it is [ready](QueuePairState::Ready), [`Error::WrongDevice`],
-    /// and [`Error::OverLimit`] or [`Error::Invalid`] for an attribute out of range.
+    /// [`Error::OverLimit`] or [`Error::Invalid`] for an attribute out of range, and
+    /// [`Error::Unsupported`] if firmware has no path migration.
     pub fn set_alternate_path(&self, port: &Port, path: &Path) -> Result<()> {
         let shared = &self.shared;
         shared.domain.check_device("port", &port.context)?;
@@ -278,10 +289,10 @@ impl<T: Connected> SendQueue<T> {
     /// // The peer does likewise. A request and its acknowledgement then arm both ends.
     /// tx.write(Inline(b"ping"), region.remote(), 1)?;
     /// cq.wait(TIMEOUT)?;
-    /// assert_eq!(tx.query()?.migration, MigrationState::Armed);
+    /// assert_eq!(tx.info()?.migration, MigrationState::Armed);
     ///
     /// tx.migrate()?;
-    /// assert_eq!(tx.query()?.migration, MigrationState::Migrated);
+    /// assert_eq!(tx.info()?.migration, MigrationState::Migrated);
     /// # Ok(()) }
     /// ```
     ///

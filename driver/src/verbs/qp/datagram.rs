@@ -47,7 +47,8 @@ impl QueuePair<Ud> {
     /// ```
     ///
     /// # Errors
-    /// If firmware fails. The queue pair is then dropped, and its receives complete as cancelled.
+    /// Only the [common ones](crate::Error#common-errors). The queue pair is then dropped, and its
+    /// receives complete as cancelled.
     pub fn activate(self) -> Result<(SendQueue<Ud>, ReceiveQueue<Ud>)> {
         let shared = &self.send.shared;
         let sending = QpContext { send_psn: Number::of(self.psn), ..shared.context };

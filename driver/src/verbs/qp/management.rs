@@ -112,7 +112,7 @@ impl ManagementQp {
             self.recover(error)?;
         }
         let is_receive = done.kind != CompletionKind::Send;
-        let Some(buffer) = done.buffers.next().filter(|_| is_receive) else { return Ok(None) };
+        let Some(buffer) = done.buffers.pop_front().filter(|_| is_receive) else { return Ok(None) };
         // A receive starts with room for a GRH.
         let received = arrival.zip(Grh::read_from_prefix(&buffer).ok());
         let received = received.and_then(|(arrival, (grh, mad))| {

@@ -58,7 +58,7 @@ impl<T: Transport> QueuePair<T> {
     /// What to tell the peer. The port has its LID once it is active.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn endpoint(&self) -> Result<Endpoint> {
         let PortInfo { lid, gid, .. } = self.send.shared.port.info()?;
         Ok(Endpoint { lid, gid, queue_pair: self.number(), psn: self.psn })

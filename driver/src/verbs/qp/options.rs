@@ -104,8 +104,8 @@ impl ConnectOptions {
     }
 
     /// The peer is on the same port, and is reached as by [`Path::loopback`].
-    pub fn loopback(mut self) -> Self {
-        self.path.is_loopback = true;
+    pub fn loopback(mut self, loopback: bool) -> Self {
+        self.path.is_loopback = loopback;
         self
     }
 
@@ -138,7 +138,8 @@ impl ConnectOptions {
     }
 
     /// Our reads and atomics that may be under way at once, rounded down to a power of two. It must
-    /// not exceed the peer's responder depth. The default is our own responder depth.
+    /// not exceed the peer's responder depth. The default is our own
+    /// [limit](crate::Limits::responder_depth) as a responder, unless that is more than the card can ask.
     pub fn read_depth(self, reads: u32) -> Self {
         Self { read_depth: Some(reads), ..self }
     }

@@ -43,7 +43,7 @@ impl<T: Transport> ReceiveQueue<T> {
     /// Asks the card for the queue pair's state.
     ///
     /// # Errors
-    /// If firmware fails to answer.
+    /// Only the [common ones](crate::Error#common-errors).
     pub fn state(&self) -> Result<QueuePairState> {
         Ok(self.shared.query()?.state)
     }
@@ -52,7 +52,8 @@ impl<T: Transport> ReceiveQueue<T> {
     /// [`Completion`](crate::Completion). A datagram needs no room beyond its payload.
     ///
     /// # Errors
-    /// A [`PostError`](crate::PostError), with `destination`.
+    /// A [`PostError`](crate::PostError), with `destination`: `QueueFull`, `TooManySegments`, `TooLong` or
+    /// `WrongDomain`.
     #[inline(always)]
     pub fn post<P: Destination>(&mut self, destination: P, tag: u64) -> Result<(), Refused<P>> {
         receiving::post(self, destination, tag)

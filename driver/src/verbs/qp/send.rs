@@ -69,7 +69,8 @@ impl<T: Transport> SendQueue<T> {
     /// Posts a request and rings the doorbell.
     ///
     /// # Errors
-    /// A [`PostError`], with the request's payload.
+    /// A [`PostError`], with the request's payload. Polling mends [`QueueFull`](PostError::QueueFull).
+    /// The others say what is wrong with the payload or the operation.
     #[inline(always)]
     pub fn post<O, P>(&mut self, request: Request<O, P>) -> Result<(), Refused<P>>
     where
@@ -278,5 +279,11 @@ impl<T> fmt::Debug for SendQueue<T> {
         f.debug_struct("SendQueue")
             .field("queue_pair", &self.shared.number())
             .finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for SendBatch<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendBatch").finish_non_exhaustive()
     }
 }

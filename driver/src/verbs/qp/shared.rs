@@ -10,7 +10,7 @@ use mthca_firmware_cmds::commands::Transition;
 use super::attachments::Attachments;
 use super::wiring::REMOTE_ACCESS;
 use super::{Capacity, QueuePair, ReceiveQueue, SendQueue};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::hca::HardwareQp;
 use crate::platform::sync::lock;
 use crate::ring::inbox::{Lease, Peer, Queue, QueueId, Requests};
@@ -109,12 +109,13 @@ impl SharedQp {
         })
     }
 
-    /// Starts it again, once every request has completed.
+    /// The requests that have not been polled.
+    pub fn outstanding(&self) -> u32 {
+        self.queues.iter().filter_map(WorkQueue::outstanding).sum()
+    }
+
+    /// Starts it again, once every request has been polled.
     pub fn restart<T: Transport>(self) -> Result<QueuePair<T>> {
-        let requests = self.queues.iter().filter_map(WorkQueue::outstanding).sum();
-        if requests > 0 {
-            return Err(Error::Outstanding { requests });
-        }
         // A reset that fails gives the card up.
         self.stop();
         self.domain.hca().firmware.check_health()?;

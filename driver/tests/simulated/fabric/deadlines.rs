@@ -49,10 +49,13 @@ fn nobody_listening_and_a_rejection_come_at_once_and_an_unknown_address_after_it
         assert!(matches!(error, Error::NobodyListening(_)), "{error}");
         fabric.advance(seconds(2));
         let error = fails_at(fabric, rc(&cards.a).dial("192.0.2.2:7471"), PATIENCE);
-        assert!(matches!(error, Error::UnknownAddress(IpAddr::V4(IP_B))), "{error}");
+        assert!(
+            matches!(error, Error::UnknownAddress { address: IpAddr::V4(IP_B), .. }),
+            "{error}"
+        );
 
         let error = fails_at(fabric, rc(&cards.b).dial("[fe80::1]:1"), Duration::ZERO);
-        assert!(matches!(error, Error::UnknownAddress(IpAddr::V6(_))), "{error}");
+        assert!(matches!(error, Error::UnknownGid { .. }), "{error}");
 
         drop(listener);
         [&cards.a, &cards.b].map(port).iter().for_each(mthca::Port::clear_ip_address);
@@ -112,7 +115,7 @@ fn a_peer_that_dies_at_any_step_is_lost() {
         let is_lost = |error: Error| {
             let expected = PATIENCE - A_MOMENT..PATIENCE + 2 * A_MOMENT;
             assert!(
-                matches!(error, Error::PeerLost { waited } if expected.contains(&waited)),
+                matches!(error, Error::PeerLost { waited, .. } if expected.contains(&waited)),
                 "{error}"
             );
         };
@@ -219,7 +222,8 @@ fn waits_that_time_out_keep_no_descriptor() {
 
     let (mut listener, address) = listen(&cards.b);
     let [a, b] = [&cards.a, &cards.b].map(rc);
-    let qp = |on: &Parts<Rc>| on.pd.rc_queue_pair(&on.port, &on.cq).overcommit().build().unwrap();
+    let qp =
+        |on: &Parts<Rc>| on.pd.rc_queue_pair(&on.port, &on.cq).overcommit(true).build().unwrap();
     let mut open = Vec::new();
     for _ in 0..WAITS / 2 {
         let client = qp(&a).start_connecting(address, &ConnectOptions::new()).unwrap();

@@ -64,7 +64,7 @@ fn resources(fabric: &Fabric, cards: &Cards) -> [([usize; 3], Usage); 2] {
     [(0, &cards.a), (1, &cards.b)].map(|(index, device)| {
         let Parts { cq, pd, port, .. } = rc(device);
         let free = [
-            room_for("queue pairs", || pd.rc_queue_pair(&port, &cq).overcommit().build()),
+            room_for("queue pairs", || pd.rc_queue_pair(&port, &cq).overcommit(true).build()),
             room_for("completion queues", || device.completion_queue(1)),
             room_for("keys", || pd.buffer(1)),
         ];

@@ -17,7 +17,7 @@ fn methods(tap: &Tap) -> Vec<Method> {
 }
 
 fn groups_of_manager(device: &Device) -> usize {
-    port(device).subnet_manager().unwrap().groups
+    port(device).subnet_manager_info().unwrap().groups
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn tshark_reads_our_connection_messages() {
         let client = rc(&cards.a).dial("192.0.2.2:7471");
         next_request(&mut listener).reject(&noise(148, 3)).unwrap();
         client.fails();
-        (numbers, accepted.peer_ip().unwrap().port())
+        (numbers, accepted.peer_address().unwrap().port())
     };
     captured(act, |capture, cards, ([client, server], source_port)| {
         let message = |kind: &str, fields: &[Field<'_>]| {

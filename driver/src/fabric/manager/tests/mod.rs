@@ -10,7 +10,7 @@ use mthca_abi::wire::switch::NO_PORT;
 use zerocopy::{IntoBytes, transmute};
 
 use self::scripted::{Manner, OWN, SWITCH_GUID, Scripted};
-use super::ManagerState;
+use super::SubnetManagerState;
 
 /// Joins or leaves the broadcast group. Returns the response's status.
 fn broadcast(fabric: &mut Scripted, at: u8, method: Method) -> Option<u16> {
@@ -118,7 +118,7 @@ fn a_second_switch_or_a_router_stops_all_configuring() {
         fabric.plug(30, node_type, 2000);
         fabric.run(5000);
         let status = fabric.sweeper.status();
-        assert_eq!((status.state, status.switches), (ManagerState::NeedsOpenSm, switches));
+        assert_eq!((status.state, status.switches), (SubnetManagerState::NeedsOpenSm, switches));
         assert!(status.state.to_string().ends_with("needs OpenSM"));
         assert_eq!((fabric.sets, broadcast(&mut fabric, 1, Method::Set)), (0, None));
 
@@ -130,7 +130,10 @@ fn a_second_switch_or_a_router_stops_all_configuring() {
         fabric.plug(2, NODE_CHANNEL_ADAPTER, 2);
         fabric.sets = 0;
         fabric.run(5000);
-        assert_eq!((fabric.sweeper.status().state, fabric.sets), (ManagerState::NeedsOpenSm, 0));
+        assert_eq!(
+            (fabric.sweeper.status().state, fabric.sets),
+            (SubnetManagerState::NeedsOpenSm, 0)
+        );
     }
 }
 
@@ -198,7 +201,7 @@ fn it_looks_for_a_foreign_manager_before_answering_one_and_resumes_after_it() {
     assert!(!fabric.sweeper.has_judged(sweep));
     fabric.run(20);
     assert!(fabric.sweeper.has_judged(sweep));
-    assert_eq!(fabric.sweeper.status().state, ManagerState::GivenWay);
+    assert_eq!(fabric.sweeper.status().state, SubnetManagerState::GivenWay);
 
     for at in [1, OWN] {
         fabric.node(at).port.sm_lid = 99.into();

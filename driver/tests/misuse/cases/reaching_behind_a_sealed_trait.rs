@@ -1,0 +1,13 @@
+use mthca::{AnyReceiveQueue, MemoryRegion, MemoryWindow, Rc, SendQueue, Transport, access};
+
+fn ring_of<Q: AnyReceiveQueue>(queue: &mut Q) {
+    queue.parts(); //~ E0624 is private
+}
+
+fn service_of<T: Transport>() {
+    let _ = T::SERVICE; //~ E0624 is private
+}
+
+fn no_rights(tx: &mut SendQueue<Rc>, window: MemoryWindow, of: &MemoryRegion<access::Windows>) {
+    let _ = tx.bind(window, of, 0..1, access::Windows, 1); //~ E0277 Direct
+}
