@@ -3,11 +3,12 @@
 //! The client gets the bare card. The quirks of vfio-pci, if any, come from the guest's kernel.
 
 mod doorman;
+mod socket;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -48,7 +49,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts a thread that serves `card` at `path`.
+    /// Starts a thread that serves `card` at `path`. A socket that nobody listens at any more is
+    /// replaced.
     ///
     /// # Errors
     /// If the card or the path is in use.
@@ -56,9 +58,7 @@ impl Server {
         card.claim().map_err(|busy| io::Error::new(io::ErrorKind::ResourceBusy, busy))?;
         let spec = card.spec();
         let mut backend = Backend { card, spec, files: HashMap::new(), owner: Owner::default() };
-        let listener = UnixListener::bind(path).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
-        })?;
+        let listener = socket::listen(path)?;
         let server = Self { path: path.to_owned(), stopping: Arc::default() };
         doorman::start(listener.try_clone()?, backend.owner.clone(), Arc::clone(&server.stopping))?;
         let stopping = Arc::clone(&server.stopping);
