@@ -118,6 +118,8 @@ impl Node {
         let new = address.map(|address| Arp::start(address, &self.domain, groups, local));
         if let Some(old) = std::mem::replace(&mut self.arp, new) {
             groups.leave(old.group, local);
+            // Another thread may still be waiting for that address.
+            self.tidy_up();
         }
     }
 
