@@ -8,7 +8,7 @@ use mthca::host::PciAddress;
 use mthca::sim::{self, Fabric};
 use mthca::{Device, OpenOptions};
 
-use crate::Result;
+use crate::{Result, interrupt};
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -28,7 +28,7 @@ pub enum Target {
     Simulated(sim::Model),
 }
 
-/// One open card or two.
+/// One open card or two. Until they are opened there is nothing to close, and Ctrl-C is not caught.
 pub struct Cards {
     pub devices: Vec<Device>,
     /// What each was opened as.
@@ -106,6 +106,7 @@ impl Selection {
 
 impl Cards {
     fn real(targets: &[&Target], options: &OpenOptions) -> Result<Self> {
+        interrupt::catch()?;
         let names: Vec<String> = targets.iter().map(ToString::to_string).collect();
         let open = |address: &String| {
             options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
@@ -116,13 +117,8 @@ impl Cards {
 
     fn simulate(models: &[sim::Model], options: &OpenOptions, pcap: Option<&Path>) -> Result<Self> {
         let builder = models.iter().fold(Fabric::builder().both_ports(), |all, &it| all.card(it));
-        let fabric = match pcap {
-            Some(path) => builder
-                .pcap(path)
-                .build()
-                .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
-            None => builder.build()?,
-        };
+        let fabric = pcap.into_iter().fold(builder, |builder, path| builder.pcap(path)).build()?;
+        interrupt::catch()?;
         let cards = (0..).map_while(|index| fabric.card(index));
         let devices =
             cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;

@@ -12,7 +12,7 @@ use crate::cards::Target;
 use crate::checklist::{Check, Checklist, Verdict, exit_code};
 use crate::machine::{NO_CARD, Root};
 use crate::output::say;
-use crate::{Result, interrupt};
+use crate::{Result, info, interrupt};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "DEV")]
     device: Option<Target>,
     /// Seconds to wait for a link and a subnet manager
-    #[arg(long, default_value_t = 15)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 15)]
     timeout: u32,
     #[command(flatten)]
     root: Root,
@@ -33,7 +33,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    crate::stop_flag()?;
     let host = args.root.host();
     let patients: Vec<(Target, Option<Card>)> = match &args.device {
         None => host.cards()?.into_iter().map(|c| (Target::Pci(c.address()), Some(c))).collect(),
@@ -63,9 +62,10 @@ impl Args {
         } else {
             self.root.is_mock().then(|| "a card in a mock tree cannot be opened".to_owned())
         };
+        let mut identity = None;
         match &reason_not_to_open {
             Some(reason) => list.add(Verdict::Skipped.on("firmware and links", reason))?,
-            None => self.open(target, &mut list)?,
+            None => identity = self.open(target, &mut list)?,
         }
         list.note(list.summary())?;
         Ok(json!({
@@ -73,24 +73,29 @@ impl Args {
             "simulated": card.is_none(),
             "reset": reason_not_to_open.is_none(),
             "passed": list.count(Verdict::Failed) == 0,
+            "info": identity,
             "checks": list.to_json(),
         }))
     }
 
-    fn open(&self, target: &Target, list: &mut Checklist) -> Result<()> {
+    /// Returns what `mthca info` would, if the card opens.
+    fn open(&self, target: &Target, list: &mut Checklist) -> Result<Option<Value>> {
         list.note("Opening the card, which resets it, to check its firmware and links.")?;
         let cards = match target.open_alone(&OpenOptions::new()) {
             Ok(cards) => cards,
-            Err(error) => return Ok(list.add(Verdict::Failed.on("opening", error))?),
+            Err(error) => {
+                return Ok(list.add(Verdict::Failed.on("opening", error)).map(|()| None)?);
+            }
         };
         let device = &cards.devices[0];
         list.add(check_firmware(target, device.info()))?;
         let ports = self.settled_ports(device);
+        let identity = info::describe(&cards.names[0], device).ok();
         cards.close()?;
         for (number, port) in (1..).zip(ports?) {
             check_port(target, number, &port).into_iter().try_for_each(|check| list.add(check))?;
         }
-        Ok(())
+        Ok(identity)
     }
 
     /// After the reset a link must train, and a manager must notice it.

@@ -1,19 +1,13 @@
 //! `mthca events`.
 
-use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use mthca::{Device, Event, EventStream, OpenOptions, QueuePairEvent};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use mthca::{Event, OpenOptions, QueuePairEvent};
 use serde_json::{Value, json};
 
-use crate::Result;
-use crate::cards::{Cards, Selection};
-
-/// The longest that a signal or the timeout goes unnoticed.
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+use crate::cards::Selection;
+use crate::monitor::Monitor;
+use crate::{Result, interrupt};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -26,7 +20,7 @@ pub struct Args {
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
     /// Stop after this many seconds, which is a failure if --count has not been reached
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     timeout: Option<u32>,
     /// Leave it to another subnet manager to activate the ports
     #[arg(long)]
@@ -37,72 +31,32 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let stop = crate::stop_flag()?;
-    let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager).early_events(true);
-    let cards = args.cards.open(options, None)?;
-    let streams = cards.devices.iter().map(Device::events).collect::<mthca::Result<_>>()?;
-    let outcome = watch(args, &cards, streams, &stop);
-    cards.close().and(outcome)
+    let options = OpenOptions::new().subnet_manager(!args.no_subnet_manager);
+    Monitor::run(&args.cards, options, args.json, |monitor| watch(args, monitor))
 }
 
-fn watch(
-    args: &Args,
-    cards: &Cards,
-    mut streams: Vec<EventStream>,
-    stop: &AtomicBool,
-) -> Result<()> {
-    let out = &mut io::stdout().lock();
-    if !args.json {
-        writeln!(out, "{}", cards.heading())?;
-    }
-    let (start, mut seen) = (Instant::now(), 0);
+fn watch(args: &Args, mut monitor: Monitor<'_>) -> Result<()> {
     let timeout = args.timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
-    while !stop.load(Ordering::Relaxed) && args.count != Some(seen) {
-        if start.elapsed() >= timeout {
-            let too_few =
-                |count| Err(format!("{seen} of {count} events came in {timeout:?}").into());
-            return args.count.map_or(Ok(()), too_few);
+    let mut seen = 0;
+    while args.count != Some(seen) {
+        if interrupt::has_come() || monitor.elapsed() >= timeout {
+            let Some(count) = args.count else { break };
+            interrupt::check()?;
+            return Err(format!("{seen} of {count} events came in {timeout:?}").into());
         }
-        let Some((card, event)) = next(&mut streams)? else { continue };
-        let seconds = start.elapsed().as_secs_f64();
-        if args.json {
-            let mut line = json!({
-                "simulated": cards.are_simulated(),
-                "seconds": seconds,
-                "card": card,
-                "device": cards.names[card],
-            });
-            for (key, value) in fields(event) {
-                line[key] = value;
-            }
-            writeln!(out, "{line}")?;
-        } else {
-            writeln!(out, "{seconds:10.3}  card {card}: {event}")?;
+        if let Some((card, event)) = monitor.next_event()? {
+            monitor.print(card, event, fields(event))?;
+            monitor.check(card, event)?;
+            seen += 1;
         }
-        if let Event::DeviceFailed(_) = event {
-            return Err(format!("{}: {event}", cards.names[card]).into());
-        }
-        seen += 1;
     }
     Ok(())
 }
 
-/// An event and the index of its stream, if one comes within a nap.
-pub fn next(streams: &mut [EventStream]) -> io::Result<Option<(usize, Event)>> {
-    let mut readable: Vec<PollFd<'_>> =
-        streams.iter().map(|stream| PollFd::new(stream, PollFlags::IN)).collect();
-    match poll(&mut readable, Some(&NAP)) {
-        Ok(_) | Err(Errno::INTR) => {}
-        Err(error) => return Err(error.into()),
-    }
-    Ok(streams.iter_mut().enumerate().find_map(|(index, stream)| Some((index, stream.poll()?))))
-}
-
-/// An event's kind, what it concerns, and its text.
-fn fields(event: Event) -> impl Iterator<Item = (&'static str, Value)> {
-    let on_port = |kind, port: u8| (kind, Some(("port", port.into())));
-    let about = |kind, key, value: Value| (kind, Some((key, value)));
-    let (kind, subject) = match event {
+/// An event's kind, and what it concerns.
+fn fields(event: Event) -> Value {
+    let on_port = |kind, port: u8| json!({ "kind": kind, "port": port });
+    match event {
         Event::PortActive { port } => on_port("port_active", port),
         Event::PortDown { port } => on_port("port_down", port),
         Event::LidChanged { port } => on_port("lid_changed", port),
@@ -110,23 +64,24 @@ fn fields(event: Event) -> impl Iterator<Item = (&'static str, Value)> {
         Event::SubnetManagerChanged { port } => on_port("subnet_manager_changed", port),
         Event::ClientReregister { port } => on_port("client_reregister", port),
         Event::QueuePair { number, event } => {
-            about(queue_pair_kind(event), "queue_pair", number.into())
+            json!({ "kind": queue_pair_kind(event), "queue_pair": number })
         }
         Event::CompletionQueueError { number } => {
-            about("completion_queue_error", "completion_queue", number.into())
+            json!({ "kind": "completion_queue_error", "completion_queue": number })
         }
         Event::SharedReceiveQueueLow { number } => {
-            about("shared_receive_queue_low", "shared_receive_queue", number.into())
+            json!({ "kind": "shared_receive_queue_low", "shared_receive_queue": number })
         }
         Event::SharedReceiveQueueError { number } => {
-            about("shared_receive_queue_error", "shared_receive_queue", number.into())
+            json!({ "kind": "shared_receive_queue_error", "shared_receive_queue": number })
         }
-        Event::DeviceFailed(fault) => about("device_fatal", "fault", fault.to_string().into()),
-        Event::Lost { count } => about("lost", "count", count.into()),
-        _ => ("other", None),
-    };
-    let text = ("text", event.to_string().into());
-    [Some(("kind", kind.into())), subject, Some(text)].into_iter().flatten()
+        Event::EventQueueError { kind } => json!({ "kind": "event_queue_error", "code": kind }),
+        Event::DeviceFailed(fault) => {
+            json!({ "kind": "device_failed", "fault": fault.to_string() })
+        }
+        Event::Lost { count } => json!({ "kind": "lost", "count": count }),
+        _ => json!({ "kind": "other" }),
+    }
 }
 
 fn queue_pair_kind(event: QueuePairEvent) -> &'static str {
@@ -167,14 +122,13 @@ mod tests {
             ),
             (
                 Event::DeviceFailed(mthca::Fault::Gone),
-                "device_fatal",
+                "device_failed",
                 "fault",
                 json!("it has gone from the bus"),
             ),
             (Event::Lost { count: 5 }, "lost", "count", json!(5)),
         ] {
-            let expected = json!({ "kind": kind, key: value, "text": event.to_string() });
-            assert_eq!(Value::from_iter(fields(event)), expected);
+            assert_eq!(fields(event), json!({ "kind": kind, key: value }));
         }
     }
 }

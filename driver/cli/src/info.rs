@@ -21,8 +21,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // This ends soon enough, and closes the card.
-    crate::stop_flag()?;
     let cards = args.cards.open(OpenOptions::new(), None)?;
     let described = cards.names.iter().zip(&cards.devices).map(|(name, card)| describe(name, card));
     let described: Vec<Value> = described.collect::<Result<_>>()?;
@@ -31,7 +29,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let out = &mut io::stdout().lock();
     if args.json {
-        return Ok(writeln!(out, "{}", json!({ "simulated": simulated, "devices": described }))?);
+        return Ok(writeln!(out, "{}", json!({ "simulated": simulated, "cards": described }))?);
     }
     writeln!(out, "{heading}")?;
     for device in &described {
@@ -51,13 +49,13 @@ pub fn describe(name: &str, device: &Device) -> Result<Value> {
         let port = device.port(number)?.info()?;
         Ok(json!({
             "port": number,
-            "state": port.state.to_string(),
+            "state": port.state.to_string().to_lowercase(),
             "guid": format!("{:#018x}", port.guid),
             "gid": port.gid.to_string(),
             "lid": port.lid,
             "sm_lid": port.sm_lid,
-            "mtu": port.mtu.bytes(),
-            "max_mtu": port.max_mtu.bytes(),
+            "mtu_bytes": port.mtu.bytes(),
+            "max_mtu_bytes": port.max_mtu.bytes(),
             "lanes": port.lanes,
             "rate_mbps": port.rate_mbps,
         }))
@@ -80,8 +78,8 @@ pub fn describe(name: &str, device: &Device) -> Result<Value> {
             "shared_receive_depth": limits.shared_receive_depth,
             "completion_depth": limits.completion_depth,
             "segments": limits.segments,
-            "inline_len": limits.inline_len,
-            "message_len": limits.message_len,
+            "inline_bytes": limits.inline_len,
+            "message_bytes": limits.message_len,
             "read_depth": limits.read_depth,
             "responder_depth": limits.responder_depth,
             "multicast_groups": limits.multicast_groups,

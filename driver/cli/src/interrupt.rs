@@ -1,10 +1,10 @@
 //! Ctrl-C. It raises a flag, which every long wait looks at, so that the cards are closed in order.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use mthca::{Error, Port, PortInfo};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -16,23 +16,30 @@ use crate::Result;
 /// The longest that a signal goes unnoticed.
 const NAP: Duration = Duration::from_millis(100);
 
-static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static STOP: OnceLock<Arc<AtomicBool>> = OnceLock::new();
 
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted;
 
-/// Becomes true at SIGINT or SIGTERM, which then no longer end the process. A second Ctrl-C does.
-pub fn stop_flag() -> io::Result<Arc<AtomicBool>> {
-    signal_hook::flag::register_conditional_default(SIGINT, Arc::clone(&STOP))?;
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&STOP))?;
+/// From now on SIGINT and SIGTERM raise the flag, and do not end the process. A second Ctrl-C does.
+pub fn catch() -> io::Result<()> {
+    let stop = Arc::default();
+    if STOP.set(Arc::clone(&stop)).is_ok() {
+        signal_hook::flag::register_conditional_default(SIGINT, Arc::clone(&stop))?;
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, Arc::clone(&stop))?;
+        }
     }
-    Ok(Arc::clone(&STOP))
+    Ok(())
+}
+
+pub fn has_come() -> bool {
+    STOP.get().is_some_and(|stop| stop.load(Ordering::Relaxed))
 }
 
 pub fn check() -> Result<()> {
-    if STOP.load(Ordering::Relaxed) { Err(Interrupted.into()) } else { Ok(()) }
+    if has_come() { Err(Interrupted.into()) } else { Ok(()) }
 }
 
 /// Calls `wait` with one nap after another, until it has something or `timeout` has passed.
@@ -50,16 +57,35 @@ pub fn wait<T, E: Into<Box<dyn std::error::Error>>>(
     }
 }
 
-/// Whether `source` became readable in time.
-pub fn wait_readable(source: &impl AsFd, timeout: Duration) -> Result<bool> {
-    let readable = wait(timeout, |nap| {
-        let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
-        match poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&nap)) {
-            Ok(0) | Err(Errno::INTR) => Ok(None),
-            other => other.map(Some),
+/// Sleeps for a nap at most, and says whether one of the `sources` is ready.
+pub fn nap_on(sources: &mut [PollFd<'_>]) -> io::Result<bool> {
+    match poll(sources, Some(&Timespec { tv_sec: 0, tv_nsec: NAP.subsec_nanos().into() })) {
+        Err(Errno::INTR) => Ok(false),
+        ready => Ok(ready? > 0),
+    }
+}
+
+/// Whether `source` became ready in time.
+pub fn wait_ready(source: &impl AsFd, to: PollFlags, timeout: Duration) -> Result<bool> {
+    let nap = |_| nap_on(&mut [PollFd::new(source, to)]).map(|is_ready| is_ready.then_some(()));
+    Ok(wait(timeout, nap)?.is_some())
+}
+
+/// For a `call` that cannot be taken in naps. After Ctrl-C, `cancel` is repeated until it returns.
+pub fn cancelling<T: Send>(call: impl FnOnce() -> T + Send, cancel: impl Fn()) -> Result<T> {
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let worker = scope.spawn(|| {
+            let _running = running;
+            call()
+        });
+        while ended.recv_timeout(NAP) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if has_come() {
+                cancel();
+            }
         }
-    });
-    Ok(readable?.is_some())
+        check().and(worker.join().map_err(|_| "a thread panicked".into()))
+    })
 }
 
 /// As [`Port::wait_active`].

@@ -48,7 +48,8 @@ impl Latency {
     /// The statistics, which are null if nothing was recorded.
     pub fn to_json(&self) -> Value {
         let figure = |ns: u64| json!((!self.is_empty()).then_some(ns));
-        self.statistics().into_iter().map(|(key, ns)| (key, figure(ns))).collect()
+        let all = self.statistics().into_iter().chain([("stdev", self.standard_deviation())]);
+        all.map(|(key, ns)| (key, figure(ns))).collect()
     }
 
     /// At most `most` buckets from the least to the greatest. Each is wider than the last by the

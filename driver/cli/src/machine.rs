@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use mthca::host::{Card, Host, PciAddress, Step};
 use serde_json::{Value, json};
 
-use crate::Result;
-use crate::output::say;
+use crate::output::{merge, say};
+use crate::{Result, interrupt};
 
 pub const NO_CARD: &str =
     "This machine has no InfiniHost card. The simulator needs none: try mthca pingpong.";
@@ -84,7 +84,10 @@ pub fn list(args: &ListArgs) -> Result<()> {
         say(format!("{address:14}{part:9}{model:15}{driver:10}{group:13}{node}"))
     };
     row(["ADDRESS", "CHIP", "MODEL", "DRIVER", "IOMMU GROUP", "NUMA NODE"].map(String::from))?;
-    for card in &cards {
+    for mut card in cards {
+        if card["recovery_mode"] == true {
+            card["model"] = "flash-recovery".into();
+        }
         let keys = ["device", "part_number", "model", "driver", "iommu_group", "numa_node"];
         row(keys.map(|key| match &card[key] {
             Value::Null => "-".into(),
@@ -100,8 +103,10 @@ fn describe(card: &Card) -> Value {
     json!({
         "device": card.address().to_string(),
         "part_number": model.map(|model| model.part_number()),
-        "model": model.map_or("flash-recovery".into(), |model| model.to_string()),
+        "model": model.map(|model| model.to_string()),
+        "recovery_mode": model.is_none(),
         "driver": card.driver(),
+        "interfaces": card.interfaces(),
         "iommu_group": card.iommu_group(),
         "numa_node": card.numa_node(),
     })
@@ -118,9 +123,10 @@ pub fn unbind(args: &UnbindArgs) -> Result<()> {
 impl Change {
     fn make(&self, plan: impl FnOnce(&Card) -> mthca::Result<Vec<Step>>) -> Result<()> {
         // Ctrl-C would leave the card between two drivers.
-        crate::stop_flag()?;
+        interrupt::catch()?;
         let card = self.root.host().card(self.address)?;
         let steps = plan(&card)?;
+        let before = json!({ "driver": card.driver(), "interfaces": card.interfaces() });
         let texts: Vec<String> = steps.iter().map(Step::to_string).collect();
         if !self.json {
             let heading = match (steps.is_empty(), self.dry_run) {
@@ -134,13 +140,14 @@ impl Change {
         if !self.dry_run {
             steps.iter().try_for_each(Step::apply)?;
         }
-        let (device, driver) = (self.address.to_string(), card.driver());
-        Ok(if self.json {
-            say(
-                json!({ "device": device, "dry_run": self.dry_run, "steps": texts, "driver": driver }),
-            )
-        } else {
-            say(format!("{device} has {}.", driver.as_deref().unwrap_or("no driver")))
-        }?)
+        if self.json {
+            let change = json!({ "dry_run": self.dry_run, "steps": texts, "before": before });
+            return Ok(say(merge(describe(&card), change))?);
+        }
+        Ok(say(format!(
+            "{} has {}.",
+            self.address,
+            card.driver().as_deref().unwrap_or("no driver")
+        ))?)
     }
 }

@@ -9,6 +9,7 @@ mod info;
 mod interrupt;
 mod latency;
 mod machine;
+mod monitor;
 mod output;
 mod perf;
 mod pingpong;
@@ -25,7 +26,7 @@ use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use self::interrupt::{Interrupted, stop_flag};
+use self::interrupt::Interrupted;
 
 /// What a shell reports for a command that Ctrl-C has ended.
 const INTERRUPTED: u8 = 130;
@@ -74,7 +75,7 @@ enum Command {
     Events(events::Args),
     /// Manage the subnet of a cable or one switch, until interrupted
     Sm(sm::Args),
-    /// Serve simulated cards over vfio-user, for QEMU
+    /// Serve simulated cards over vfio-user, to other processes or to QEMU
     Sim(sim::Args),
 }
 

@@ -3,20 +3,21 @@
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use mthca_sim::{Fabric, Model, Server, Transactions};
+use mthca_sim::{Fabric, Model, Server, Transactions, Violation};
 use serde_json::{Value, json};
 
+use crate::interrupt;
 use crate::output::{remark, say};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  mthca sim --card sinai:/tmp/a.sock --card tavor:/tmp/b.sock")]
+  mthca sim --card sinai:/tmp/a.sock --card tavor:/tmp/b.sock
+  mthca info --device unix:/tmp/a.sock                          in another shell")]
 pub struct Args {
     /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1, and more to a
     /// 24-port switch
@@ -70,8 +71,6 @@ fn parse_version(text: &str) -> Result<[u16; 3], &'static str> {
 
 /// Serves until SIGINT or SIGTERM, and fails if any driver broke a rule.
 pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
-    let stop = crate::stop_flag()?;
-
     let mut builder = args.cards.iter().fold(Fabric::builder(), |all, card| all.card(card.0));
     if let Some(path) = &args.pcap {
         builder = builder.pcap(path);
@@ -92,13 +91,15 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
         builder = builder.recovery_mode();
     }
     let fabric = builder.build()?;
-    let mut servers = Vec::new();
-    for (card, (model, socket)) in (0..).map_while(|index| fabric.card(index)).zip(&args.cards) {
-        servers.push(Server::start(card, socket)?);
-        let (card, model, socket) =
-            (servers.len() - 1, model.to_string(), socket.to_string_lossy());
+    interrupt::catch()?;
+    let cards = (0..).map_while(|index| fabric.card(index)).zip(&args.cards);
+    let _servers: Vec<Server> =
+        cards.map(|(card, (_, socket))| Server::start(card, socket)).collect::<io::Result<_>>()?;
+    for (card, (model, socket)) in args.cards.iter().enumerate() {
+        let (model, socket) = (model.to_string(), socket.to_string_lossy());
         if args.json {
-            say(json!({ "card": card, "model": model, "socket": socket }))?;
+            let device = format!("unix:{socket}");
+            say(json!({ "simulated": true, "card": card, "device": device, "model": model }))?;
         } else {
             say(format!("card {card}: simulated {model} on {socket}"))?;
         }
@@ -109,7 +110,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     let mut stopping = false;
     while !stopping {
         thread::sleep(REPORT_INTERVAL);
-        stopping = stop.load(Ordering::Relaxed);
+        stopping = interrupt::has_come();
         for violation in fabric.violations().iter().skip(reported) {
             remark(format!("violation: {violation}"));
             reported += 1;
@@ -122,11 +123,17 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
         }
     }
     if args.json {
-        say(json!({ "violations": reported }))?;
+        let violations: Value = fabric.violations().iter().take(reported).map(describe).collect();
+        say(json!({ "simulated": true, "violations": violations }))?;
     } else {
         say(format!("{reported} violations"))?;
     }
     Ok(if reported == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(violation: &Violation) -> Value {
+    let rule = format!("{:?}", violation.rule());
+    json!({ "card": violation.card(), "rule": rule, "detail": violation.detail() })
 }
 
 fn write_transactions(fabric: &Fabric, serial: u64, path: &Path) -> io::Result<()> {

@@ -1,14 +1,11 @@
 //! `mthca sm`.
 
-use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
-
-use mthca::{Device, Event, EventStream, OpenOptions, Port, SubnetManagerInfo, SubnetManagerState};
+use mthca::{OpenOptions, Port, SubnetManagerInfo, SubnetManagerState};
 use serde_json::json;
 
-use crate::cards::{Cards, Selection};
-use crate::{Result, events};
+use crate::cards::Selection;
+use crate::monitor::Monitor;
+use crate::{Result, interrupt};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -30,55 +27,32 @@ struct Watched {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let stop = crate::stop_flag()?;
-    let cards =
-        args.cards.open(OpenOptions::new().subnet_manager(true).early_events(true), None)?;
-    let streams = cards.devices.iter().map(Device::events).collect::<mthca::Result<_>>()?;
-    let outcome = watch(args, &cards, streams, &stop);
-    cards.close().and(outcome)
+    let options = OpenOptions::new().subnet_manager(true);
+    Monitor::run(&args.cards, options, args.json, |monitor| watch(monitor, args.json))
 }
 
-fn watch(
-    args: &Args,
-    cards: &Cards,
-    mut streams: Vec<EventStream>,
-    stop: &AtomicBool,
-) -> Result<()> {
-    let out = &mut io::stdout().lock();
-    if !args.json {
-        writeln!(out, "{}", cards.heading())?;
-    }
+fn watch(mut monitor: Monitor<'_>, json: bool) -> Result<()> {
     let mut managers = Vec::new();
-    for (card, device) in cards.devices.iter().enumerate() {
+    for (card, device) in monitor.cards.devices.iter().enumerate() {
         let ports = (1..).map_while(|number| device.port(number).ok());
         managers.extend(ports.map(|port| Watched { card, port, shown: None }));
     }
-    let start = Instant::now();
-    while !stop.load(Ordering::Relaxed) {
+    while !interrupt::has_come() {
         for manager in &mut managers {
-            let Some(status) = manager.take_change(args.json) else { continue };
-            let (card, port) = (manager.card, manager.port.number());
-            let seconds = start.elapsed().as_secs_f64();
-            if args.json {
-                let line = json!({
-                    "simulated": cards.are_simulated(),
-                    "seconds": seconds,
-                    "card": card,
-                    "device": cards.names[card],
-                    "port": port,
-                    "state": name(status.state),
-                    "ports": status.ports,
-                    "active_ports": status.active_ports,
-                    "switches": status.switches,
-                    "groups": status.groups,
-                });
-                writeln!(out, "{line}")?;
-            } else {
-                writeln!(out, "{seconds:10.3}  card {card} port {port}: {}", describe(&status))?;
-            }
+            let Some(status) = manager.take_change(json) else { continue };
+            let port = manager.port.number();
+            let fields = json!({
+                "port": port,
+                "manager_state": name(status.state),
+                "subnet_ports": status.ports,
+                "active_ports": status.active_ports,
+                "switches": status.switches,
+                "multicast_groups": status.groups,
+            });
+            monitor.print(manager.card, format!("port {port}: {}", describe(&status)), fields)?;
         }
-        if let Some((card, event @ Event::DeviceFailed(_))) = events::next(&mut streams)? {
-            return Err(format!("{}: {event}", cards.names[card]).into());
+        if let Some((card, event)) = monitor.next_event()? {
+            monitor.check(card, event)?;
         }
     }
     Ok(())

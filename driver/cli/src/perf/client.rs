@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::link::Link;
 use super::spin::spin;
+use crate::Result;
 use crate::latency::Latency;
-use crate::{Result, interrupt};
 
 /// The peak is that of the best of this many parts of a run.
 const STRETCHES: u64 = 8;
@@ -30,11 +30,7 @@ impl Client {
     pub fn measure(mut self, post_list: u32) -> Result<Figures> {
         let figures = if self.link.plan.bandwidth { self.rate(post_list) } else { self.latency() }?;
         self.wait_until(|link| link.completed == link.posted)?;
-        self.link.connection.disconnect()?;
-        let connection = &mut self.link.connection;
-        interrupt::wait(self.timeout, |nap| {
-            connection.wait_closed(nap).map(|closed| closed.then_some(()))
-        })?;
+        self.link.disconnect()?;
         Ok(figures)
     }
 

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::plan::{Greeting, Operation, Plan};
 use crate::Result;
-use crate::host::Host;
+use crate::host::{Host, disconnect};
 
 /// The longest message of a latency test that goes in its WQE. perftest's is the same.
 const INLINE_LEN: u32 = 220;
@@ -66,7 +66,7 @@ impl Opening {
             qp.receive_queue().post(pool.take()?, 0)?;
         }
         let greeting = Greeting::new(plan, region.remote());
-        let options = ConnectOptions::new().private_data(greeting.as_bytes()).timeout(host.timeout);
+        let options = host.connect_options().private_data(greeting.as_bytes());
         Ok(Self { connecting: start(qp, &options)?, memory: Memory { cq, pool, region }, plan })
     }
 
@@ -169,6 +169,10 @@ impl Link {
             self.arrived += u64::from(end == [marker(self.arrived)]);
         }
         Ok(())
+    }
+
+    pub fn disconnect(self) -> Result<()> {
+        disconnect((self.tx, self.rx), self.connection)
     }
 
     /// A server's whole job, without waiting.

@@ -19,7 +19,7 @@ use self::plan::{ATOMIC_SIZE, MAX_DEPTH, MAX_SIZE, Operation, Plan};
 use self::report::Report;
 use crate::Result;
 use crate::cards::Selection;
-use crate::host::{Host, Meeting, Roles};
+use crate::host::{Ends, Host, Meeting};
 
 /// By default, no size moves more than this.
 const DEFAULT_VOLUME: u64 = 512 << 20;
@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long)]
     bandwidth: bool,
     /// Bytes in each message, up to 8 MiB [default: 2, or 65536 for bandwidth]
-    #[arg(long, value_parser = value_parser!(u32).range(1..=MAX_SIZE as i64))]
+    #[arg(long, value_name = "BYTES", value_parser = value_parser!(u32).range(1..=MAX_SIZE as i64))]
     size: Option<u32>,
     /// Sweep the sizes from 2 bytes to 8 MiB
     #[arg(long, conflicts_with = "size")]
@@ -71,7 +71,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let plans = args.plans()?;
     let cards = args.meeting.open(&args.cards, None)?;
-    let mut report = Report::new(&cards, args.operation, args.json);
+    let mut report = Report::new(&cards, args.meeting.role(), args.operation, args.json);
     let outcome = args.perform(&cards.devices, &plans, &mut report);
     let json = report.finish();
     // A broken rule would explain any other failure, so it comes first.
@@ -104,16 +104,14 @@ impl Args {
     }
 
     fn perform(&self, devices: &[Device], plans: &[Plan], report: &mut Report) -> Result<()> {
-        match self.meeting.roles(devices)? {
-            Roles::Client(host, address) => {
-                self.measure(&host, address, || Ok(None), plans, report)
-            }
-            Roles::Both { client, server, mut listener } => {
+        match self.meeting.ends(devices)? {
+            Ends::Client(host, address) => self.measure(&host, address, || Ok(None), plans, report),
+            Ends::Both { client, server, mut listener } => {
                 let address = server.address_of(&listener);
                 let accept = || server::accept(&server, &mut listener, self.operation).map(Some);
                 self.measure(&client, address, accept, plans, report)
             }
-            Roles::Server(host, mut listener) => loop {
+            Ends::Server(host, mut listener) => loop {
                 let link = server::accept(&host, &mut listener, self.operation)?;
                 let plan = server::serve(link, host.timeout)?;
                 report.add(&plan, None)?;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::client::Figures;
 use super::plan::{Operation, Plan};
 use crate::cards::Cards;
+use crate::host::Role;
 use crate::latency::{Bucket, Latency};
 
 const LATENCY_COLUMNS: [&str; 9] = [
@@ -28,14 +29,15 @@ const BAR_WIDTH: u64 = 40;
 /// Text is printed row by row, and JSON at the end.
 pub struct Report<'a> {
     cards: &'a Cards,
+    role: Role,
     operation: Operation,
     json: bool,
     results: Vec<Value>,
 }
 
 impl<'a> Report<'a> {
-    pub fn new(cards: &'a Cards, operation: Operation, json: bool) -> Self {
-        Self { cards, operation, json, results: Vec::new() }
+    pub fn new(cards: &'a Cards, role: Role, operation: Operation, json: bool) -> Self {
+        Self { cards, role, operation, json, results: Vec::new() }
     }
 
     pub fn add(&mut self, plan: &Plan, figures: Option<&Figures>) -> io::Result<()> {
@@ -77,6 +79,7 @@ impl<'a> Report<'a> {
         let report = json!({
             "simulated": self.cards.are_simulated(),
             "devices": self.cards.names,
+            "role": self.role.name(),
             "operation": self.operation.name(),
             "results": self.results,
         });
@@ -123,11 +126,11 @@ fn line(columns: &[&str], cells: &[impl AsRef<str>]) -> String {
 }
 
 fn to_json(plan: &Plan, figures: Option<&Figures>) -> Value {
-    let mut result = json!({ "size": plan.size.get(), "iterations": plan.iterations.get() });
+    let mut result = json!({ "size_bytes": plan.size.get(), "iterations": plan.iterations.get() });
     match figures {
         Some(Figures::Latency(latency)) => {
             result["latency_ns"] = latency.to_json();
-            result["latency_ns"]["stdev"] = latency.standard_deviation().into();
+            result["half_round_trip"] = plan.is_echoed().into();
             let bucket = |Bucket { from, to, count }| json!({ "from_ns": from, "to_ns": to, "count": count });
             result["histogram"] = latency.buckets(BUCKETS).into_iter().map(bucket).collect();
         }

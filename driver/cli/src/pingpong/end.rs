@@ -7,16 +7,11 @@ use mthca::{
 };
 
 use super::queues::{DEPTH, Pair, Queues, Transport};
+use crate::host::Role;
 use crate::{Result, interrupt};
 
 /// A wait that is longer than this sleeps instead.
 const SPIN_TIME: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Client,
-    Server,
-}
 
 #[derive(Clone, Copy)]
 pub struct Settings {

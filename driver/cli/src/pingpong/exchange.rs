@@ -9,8 +9,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mthca::Endpoint;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::end::Role;
+use crate::host::Role;
 use crate::output::remark;
 use crate::{Result, interrupt};
 
@@ -18,7 +21,7 @@ const DEFAULT_PORT: u16 = 18515;
 const ADDRESS_LEN: usize = 52;
 const DONE: &[u8; 5] = b"done\0";
 const CONNECT_INTERVAL: Duration = Duration::from_millis(100);
-/// Of one attempt, which Ctrl-C cannot cut short.
+/// Of one attempt, before the host's next address gets its turn.
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 
 pub enum Rendezvous {
@@ -59,7 +62,6 @@ impl Rendezvous {
     ) -> Result<(T, TcpStream)> {
         let role = self.role();
         let mut socket = self.meet(timeout)?;
-        socket.set_read_timeout(Some(timeout))?;
         let mut peer = [0; ADDRESS_LEN];
         if role == Role::Client {
             socket.write_all(encode(own).as_bytes()).map_err(failed)?;
@@ -83,7 +85,7 @@ impl Rendezvous {
                     "Waiting for a client on TCP port {}",
                     listener.local_addr()?.port()
                 ));
-                interrupt::wait_readable(&listener, Duration::MAX)?;
+                interrupt::wait_ready(&listener, PollFlags::IN, Duration::MAX)?;
                 return Ok(listener.accept().map_err(failed)?.0);
             }
             Self::Client(addresses) => addresses,
@@ -91,13 +93,13 @@ impl Rendezvous {
         // The server may still be opening its card.
         let start = Instant::now();
         loop {
-            let mut last_error = io::ErrorKind::AddrNotAvailable.into();
+            let mut last_error = "the host has no address".into();
             for address in &addresses {
-                interrupt::check()?;
-                match TcpStream::connect_timeout(address, timeout.min(CONNECT_TIME)) {
+                match dial(address, timeout.min(CONNECT_TIME)) {
                     Ok(socket) => return Ok(socket),
                     Err(error) => last_error = error,
                 }
+                interrupt::check()?;
             }
             if start.elapsed() >= timeout {
                 return Err(failed(last_error).into());
@@ -107,21 +109,46 @@ impl Rendezvous {
     }
 }
 
-fn receive(socket: &mut TcpStream, bytes: &mut [u8], timeout: Duration) -> Result<()> {
-    if !interrupt::wait_readable(socket, timeout)? {
-        return Err(failed(io::ErrorKind::TimedOut.into()).into());
+/// As [`TcpStream::connect_timeout`], but Ctrl-C ends it.
+fn dial(address: &SocketAddr, timeout: Duration) -> Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = TcpStream::from(net::socket_with(family, SocketType::STREAM, flags, None)?);
+    match net::connect(&socket, address) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(error) => return Err(error.into()),
     }
-    Ok(socket.read_exact(bytes).map_err(failed)?)
+    if !interrupt::wait_ready(&socket, PollFlags::OUT, timeout)? {
+        return Err(format!("{address} does not answer").into());
+    }
+    socket.take_error()?.map_or(Ok(()), Err)?;
+    socket.set_nonblocking(false)?;
+    Ok(socket)
 }
 
-fn failed(error: io::Error) -> String {
-    format!("cannot swap addresses with the peer: {error}")
+fn receive(socket: &mut TcpStream, bytes: &mut [u8], timeout: Duration) -> Result<()> {
+    // One at a time, as the rest may never come.
+    for byte in bytes.chunks_mut(1) {
+        if !interrupt::wait_ready(socket, PollFlags::IN, timeout)? {
+            return Err(failed(format!("it was silent for {timeout:?}")).into());
+        }
+        socket.read_exact(byte).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => failed("it has hung up"),
+            _ => failed(error),
+        })?;
+    }
+    Ok(())
+}
+
+fn failed(cause: impl std::fmt::Display) -> String {
+    format!("cannot swap addresses with the peer: {cause}")
 }
 
 /// Closing the card takes the link down, which the peer's last acknowledgement may still need.
-pub fn wait_for_peer_to_finish(mut socket: TcpStream) {
+pub fn wait_for_peer_to_finish(socket: &TcpStream, timeout: Duration) {
     // Any outcome will do. The stock tool hung up long ago.
-    let _ = socket.shutdown(Shutdown::Write).and_then(|()| socket.read(&mut [0]));
+    let _ = socket.shutdown(Shutdown::Write);
+    let _ = interrupt::wait_ready(socket, PollFlags::IN, timeout);
 }
 
 fn encode(Endpoint { lid, gid, queue_pair, psn, .. }: Endpoint) -> String {

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use mthca::{Device, Mtu, OpenOptions};
 
-use self::end::{Role, Settings, Unconnected};
+use self::end::{Settings, Unconnected};
 use self::exchange::Rendezvous;
 use self::queues::Transport;
 use self::report::Report;
 use crate::Result;
 use crate::cards::Selection;
+use crate::host::Role;
 
 /// The defaults are those of ibv_rc_pingpong, ibv_uc_pingpong and ibv_ud_pingpong, which
 /// can be the other end.
@@ -36,19 +37,20 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Transport::Rc)]
     transport: Transport,
     /// Bytes in each message [default: 4096, or 1024 for ud]
-    #[arg(long)]
+    #[arg(long, value_name = "BYTES")]
     size: Option<usize>,
     /// Round trips
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
     iters: u64,
     /// The MTU of an rc or uc connection: 256, 512, 1024 or 2048
-    #[arg(long, default_value = "1024", value_parser = parse_mtu)]
+    #[arg(long, value_name = "BYTES", default_value = "1024", value_parser = parse_mtu)]
     mtu: Mtu,
     /// The InfiniBand port to use on each card
     #[arg(long, default_value_t = 1)]
     ib_port: u8,
     /// Seconds to wait for the link, the server and each message
-    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
     /// Leave it to another subnet manager to activate the port
     #[arg(long)]
@@ -62,7 +64,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    crate::stop_flag()?;
     let timeout = Duration::from_secs(args.timeout.into());
     let size = args.size.unwrap_or(if args.transport == Transport::Ud { 1024 } else { 4096 });
     let settings =
@@ -80,7 +81,8 @@ pub fn run(args: &Args) -> Result<()> {
     let cards = args
         .cards
         .open(OpenOptions::new().subnet_manager(!args.no_subnet_manager), args.pcap.as_deref())?;
-    let mut report = Report::new(&cards, args.transport, size, args.iters)?;
+    let role = rendezvous.as_ref().map_or(Role::Client, Rendezvous::role);
+    let mut report = Report::new(&cards, role, args.transport, size, args.iters)?;
     let outcome = match rendezvous {
         Some(rendezvous) => one_end(&cards.devices[0], rendezvous, settings, &mut report),
         None => both_ends(&cards.devices, settings, &mut report),
@@ -139,7 +141,7 @@ fn one_end(
         report.verified_bytes += end.check(received, round)?;
     }
     end.finish()?;
-    exchange::wait_for_peer_to_finish(socket);
+    exchange::wait_for_peer_to_finish(&socket, settings.timeout);
     Ok(())
 }
 

@@ -8,11 +8,13 @@ use serde_json::json;
 use super::queues::Transport;
 use crate::Result;
 use crate::cards::Cards;
+use crate::host::Role;
 use crate::latency::Latency;
 
 pub struct Report {
     pub iterations: u64,
     pub verified_bytes: u64,
+    role: Role,
     transport: Transport,
     size: usize,
     /// Half of each round trip.
@@ -23,10 +25,17 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(cards: &Cards, transport: Transport, size: usize, iterations: u64) -> Result<Self> {
+    pub fn new(
+        cards: &Cards,
+        role: Role,
+        transport: Transport,
+        size: usize,
+        iterations: u64,
+    ) -> Result<Self> {
         Ok(Self {
             iterations,
             verified_bytes: 0,
+            role,
             transport,
             size,
             latency: Latency::new()?,
@@ -46,11 +55,13 @@ impl Report {
             let report = json!({
                 "simulated": self.simulated,
                 "devices": self.devices,
+                "role": self.role.name(),
                 "transport": self.transport.to_string(),
-                "size": self.size,
+                "size_bytes": self.size,
                 "iterations": self.iterations,
                 "verified_bytes": self.verified_bytes,
                 "latency_ns": self.latency.to_json(),
+                "half_round_trip": true,
             });
             return writeln!(out, "{report}");
         }

@@ -7,13 +7,13 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 use mthca::{
-    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, ConnectOptions, Connection,
-    Listener, QueuePair, Rc, ReceiveQueue, RemoteAddress, SendQueue, WorkError, access,
+    Buffer, BufferPool, Completion, CompletionKind, CompletionQueue, Connection, Listener,
+    QueuePair, Rc, ReceiveQueue, RemoteAddress, SendQueue, WorkError, access,
 };
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::host::{Connected, Host};
+use crate::host::{Connected, Host, disconnect, wait_closed};
 use crate::{Result, interrupt};
 
 pub struct Tally {
@@ -45,7 +45,7 @@ impl Host {
         let mut source = self.pd.region(size, access::Read)?;
         let sink = self.pd.region(size, access::Write)?;
         let mut link =
-            self.link(|qp| self.finish(qp.start_connecting(server, &ConnectOptions::new())?))?;
+            self.link(|qp| self.finish(qp.start_connecting(server, &self.connect_options())?))?;
         let mut echo = vec![0; size];
         for ping in 0..count {
             source.write_at(0, &text_of(ping, size))?;
@@ -58,7 +58,7 @@ impl Host {
                 return Err(format!("ping {ping} came back changed").into());
             }
         }
-        link.connection.disconnect()?;
+        disconnect((link.tx, link.rx), link.connection)?;
         Ok(Tally { peer: server.into(), pings: count, bytes: count * size as u64 })
     }
 
@@ -67,7 +67,8 @@ impl Host {
         let request = interrupt::wait(self.timeout, |nap| listener.wait(nap))?;
         let request = request.ok_or(format!("no client came in {:?}", self.timeout))?;
         let peer = request.peer_address().ok_or("the client has no IP address")?;
-        let mut link = self.link(|qp| Ok(request.accept(qp)?))?;
+        let mut link =
+            self.link(|qp| self.finish(request.start_accepting(qp, &self.connect_options())?))?;
         drop(listener);
 
         let (mut text, mut tally) = (self.pd.buffer(largest)?, Tally { peer, pings: 0, bytes: 0 });
@@ -106,7 +107,9 @@ impl Link {
     /// `None` once the peer has disconnected.
     fn receive(&mut self) -> Result<Option<Notice>> {
         let done = self.next(CompletionKind::Receive)?;
-        if done.result == Err(WorkError::Flushed) && self.connection.wait_closed(self.timeout)? {
+        if done.result == Err(WorkError::Flushed)
+            && wait_closed(&mut self.connection, self.timeout)?
+        {
             return Ok(None);
         }
         done.result?;

@@ -10,7 +10,7 @@ use mthca::{Device, OpenOptions};
 use serde_json::json;
 
 use self::rig::Rig;
-use self::trials::{TRIALS, Trial};
+use self::trials::{ESSENTIAL, FURTHER};
 use crate::cards::Target;
 use crate::checklist::{Check, Checklist, Verdict, exit_code};
 use crate::output::say;
@@ -36,7 +36,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    crate::stop_flag()?;
     let (target, mut list) = (&args.device, Checklist::new(args.json));
     let card = match target {
         Target::Pci(address) => Some(Host::new().card(*address)?),
@@ -67,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             "version": version,
             "kernel": kernel,
             "passed": passed,
-            "card": identity,
+            "info": identity,
             "checks": list.to_json(),
         }))?;
     }
@@ -86,7 +85,7 @@ fn test(device: &Device, port: u8, list: &mut Checklist) -> Result<()> {
     );
     list.add(Verdict::Passed.on("opening", identity))?;
     let mut obstacle = None;
-    for &Trial { name, run, is_essential } in TRIALS {
+    for (index, &(name, run)) in ESSENTIAL.iter().chain(FURTHER).enumerate() {
         if let Some(failed) = obstacle {
             list.add(Verdict::Skipped.on(name, format!("it needs the {failed}")))?;
             continue;
@@ -99,7 +98,7 @@ fn test(device: &Device, port: u8, list: &mut Checklist) -> Result<()> {
             outcome = attempt();
         }
         interrupt::check()?;
-        obstacle = (is_essential && outcome.is_err()).then_some(name);
+        obstacle = (index < ESSENTIAL.len() && outcome.is_err()).then_some(name);
         list.add(judge(name, outcome))?;
     }
     Ok(())

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use mthca::{
     Buffer, Completion, CompletionQueue, ConnectOptions, Connected, Device, Event, EventStream,
-    Mtu, Port, ProtectionDomain, QueuePairBuilder, Rc, ReceiveQueue, SendQueue,
+    Mtu, Port, ProtectionDomain, QueuePairBuilder, Rc, ReceiveQueue, SendQueue, WorkError,
 };
 
-use crate::Result;
+use crate::{Result, interrupt};
 
 /// Longer than a request's retries take, so a card that has seen one completes it, well or badly.
 pub const PATIENCE: Duration = Duration::from_secs(5);
@@ -74,7 +74,12 @@ impl Rig {
         succeed(&mut self.sent, "request")
     }
 
-    /// Likewise its peer's.
+    /// Or one that must be this failure.
+    pub fn expect_failure(&mut self, what: &str, expected: WorkError) -> Result<()> {
+        expect(what, completion(&mut self.sent)?.map(|done| done.result), Some(Err(expected)))
+    }
+
+    /// Its peer's next completion, which must be a success.
     pub fn receive(&mut self) -> Result<Completion> {
         succeed(&mut self.received, "peer's request")
     }
@@ -87,16 +92,34 @@ impl Rig {
 
     /// Passes over a few others, as the port may change meanwhile.
     pub fn expect_event(&mut self, expected: Event) -> Result<()> {
-        let mut events = std::iter::from_fn(|| self.events.wait(PATIENCE)).take(16);
-        if events.any(|event| event == expected) {
-            return Ok(());
+        for _ in 0..16 {
+            match patiently(|nap| Ok(self.events.wait(nap)))? {
+                Some(event) if event == expected => return Ok(()),
+                Some(_) => {}
+                None => break,
+            }
         }
         Err(format!("this event did not come: {expected}").into())
     }
 }
 
+/// Counts its naps and reads no clock, so that it goes by the card's own time.
+fn patiently<T>(mut wait: impl FnMut(Duration) -> Result<Option<T>>) -> Result<Option<T>> {
+    let mut left = PATIENCE;
+    let ended = interrupt::wait(Duration::MAX, |nap| {
+        left = left.saturating_sub(nap);
+        wait(nap).map(|found| (found.is_some() || left.is_zero()).then_some(found))
+    });
+    Ok(ended?.flatten())
+}
+
+/// The next completion, good or bad, if one comes.
+pub fn completion(cq: &mut CompletionQueue) -> Result<Option<Completion>> {
+    patiently(|nap| Ok(cq.wait(nap)?))
+}
+
 fn succeed(cq: &mut CompletionQueue, what: &str) -> Result<Completion> {
-    let done = cq.wait(PATIENCE)?.ok_or(format!("a {what} did not complete in {PATIENCE:?}"))?;
+    let done = completion(cq)?.ok_or(format!("a {what} did not complete in {PATIENCE:?}"))?;
     done.result.map_err(|error| format!("a {:?} failed: {error}", done.kind))?;
     Ok(done)
 }

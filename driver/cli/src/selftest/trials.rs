@@ -6,8 +6,9 @@ use mthca::{
     BufferList, Event, GlobalRoute, Inline, MigrationState, Path, PortState, ProtectionDomain,
     QueuePairEvent, QueuePairState, Request, Wake, WorkError, access,
 };
+use rustix::event::PollFlags;
 
-use super::rig::{PATIENCE, Rig, compare, contents, expect, pattern};
+use super::rig::{PATIENCE, Rig, compare, completion, contents, expect, pattern};
 use crate::{Result, interrupt};
 
 /// Many packets and pages, and a part of one more.
@@ -15,33 +16,29 @@ const LARGE: usize = 100_003;
 const QKEY: u32 = 0x1111_1111;
 const GROUP: (u16, Ipv6Addr) = (0xfffe, Ipv6Addr::new(0xff12, 0, 0, 0, 0, 0, 0, 0x7e57));
 
-pub struct Trial {
-    pub name: &'static str,
-    /// Returns what it has shown.
-    pub run: fn(&mut Rig) -> Result<String>,
-    /// Whether its failure would fail all that follow.
-    pub is_essential: bool,
-}
+/// Its name, and a function that returns what it has shown.
+type Trial = (&'static str, fn(&mut Rig) -> Result<String>);
 
-pub const TRIALS: &[Trial] = &[
-    Trial { name: "firmware commands", run: commands, is_essential: true },
-    Trial { name: "doorbell", run: doorbell, is_essential: true },
-    Trial { name: "loopback", run: write, is_essential: true },
-    Trial { name: "completion interrupt", run: completion_interrupt, is_essential: false },
-    Trial { name: "send and receive", run: send, is_essential: false },
-    Trial { name: "immediate data", run: immediate, is_essential: false },
-    Trial { name: "RDMA read", run: read, is_essential: false },
-    Trial { name: "registered memory", run: registration, is_essential: false },
-    Trial { name: "atomics", run: atomics, is_essential: false },
-    Trial { name: "unreliable connected", run: unreliable, is_essential: false },
-    Trial { name: "datagram", run: |rig| datagram(rig, false), is_essential: false },
-    Trial { name: "multicast", run: |rig| datagram(rig, true), is_essential: false },
-    Trial { name: "shared receives", run: shared_receives, is_essential: false },
-    Trial { name: "protection", run: protection, is_essential: false },
-    Trial { name: "CQ resize", run: resize, is_essential: false },
-    Trial { name: "drain", run: drain, is_essential: false },
-    Trial { name: "path migration", run: migration, is_essential: false },
-    Trial { name: "memory window", run: window, is_essential: false },
+/// If one of these fails, so would all that follow it.
+pub const ESSENTIAL: &[Trial] =
+    &[("firmware commands", commands), ("doorbell", doorbell), ("loopback", write)];
+
+pub const FURTHER: &[Trial] = &[
+    ("completion interrupt", completion_interrupt),
+    ("send and receive", send),
+    ("immediate data", immediate),
+    ("RDMA read", read),
+    ("registered memory", registration),
+    ("atomics", atomics),
+    ("unreliable connected", unreliable),
+    ("datagram", |rig| datagram(rig, false)),
+    ("multicast", |rig| datagram(rig, true)),
+    ("shared receives", shared_receives),
+    ("protection", protection),
+    ("CQ resize", resize),
+    ("drain", drain),
+    ("path migration", migration),
+    ("memory window", window),
 ];
 
 fn commands(rig: &mut Rig) -> Result<String> {
@@ -58,7 +55,7 @@ fn doorbell(rig: &mut Rig) -> Result<String> {
     let (mut link, region) = (rig.reliable_link()?, rig.pd.region(8, access::Write)?);
     let first_psn = link.tx.info()?.send_psn;
     link.tx.write(Inline(b"doorbell"), region.remote(), 0)?;
-    if rig.sent.wait(PATIENCE)?.is_some() {
+    if completion(&mut rig.sent)?.is_some() {
         return Ok("the card took a request and completed it".into());
     }
     let context = link.tx.info()?;
@@ -91,7 +88,7 @@ fn completion_interrupt(rig: &mut Rig) -> Result<String> {
         link.rx.post(rig.pd.buffer(4)?, 0)?;
         expect("an early completion", rig.received.poll_or_arm(wake)?.is_some(), false)?;
         link.tx.post(Request::send(Inline(b"wake"), 0).solicited())?;
-        if !interrupt::wait_readable(&notifier, PATIENCE)? {
+        if !interrupt::wait_ready(&notifier, PollFlags::IN, PATIENCE)? {
             return Err(format!("none came in {PATIENCE:?}; try --intx").into());
         }
         rig.deliver(b"wake")?;
@@ -218,8 +215,7 @@ fn protection(rig: &mut Rig) -> Result<String> {
     let (mut link, region) = (rig.reliable_link()?, rig.pd.region(4, access::Read)?);
     for expected in [WorkError::RemoteAccess, WorkError::Flushed] {
         link.tx.write(Inline(b"nope"), region.remote(), 0)?;
-        let result = rig.sent.wait(PATIENCE)?.map(|done| done.result);
-        expect("a forbidden write's result", result, Some(Err(expected)))?;
+        rig.expect_failure("a forbidden write's result", expected)?;
     }
     compare(region.as_slice(), &[0; 4])?;
     Ok("a write to read-only memory was refused, and the next flushed".into())
@@ -276,8 +272,7 @@ fn window(rig: &mut Rig) -> Result<String> {
     link.peer_tx.unbind(window, 0)?;
     let _window = rig.receive()?;
     link.tx.write(Inline(b"late"), lent, 0)?;
-    let result = rig.sent.wait(PATIENCE)?.map(|done| done.result);
-    expect("a late write's result", result, Some(Err(WorkError::RemoteAccess)))?;
+    rig.expect_failure("a late write's result", WorkError::RemoteAccess)?;
     compare(&region.into_vec(), b"\0\0\0\0lent")?;
     Ok("bound, written through and unbound".into())
 }

@@ -1,4 +1,4 @@
-//! `mthca perf`, run as a user would.
+//! `mthca perf`.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -7,12 +7,12 @@ use mthca::sim::Model;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+use crate::process::mthca;
+
 const OPERATIONS: [&str; 4] = ["send", "write", "read", "atomic"];
 
 fn perf(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mthca"));
-    command.arg("perf").args(arguments.split_whitespace());
-    command
+    mthca(&format!("perf {arguments}"))
 }
 
 fn printed(arguments: &str) -> String {
@@ -61,7 +61,8 @@ fn every_operation_has_a_bandwidth_with_any_window() {
 fn a_sweep_has_every_power_of_two() {
     for arguments in ["send", "write", "read --bandwidth"] {
         let results = results(&format!("{arguments} --all --iters 3"));
-        let sizes: Vec<_> = results.iter().map(|result| result["size"].as_u64().unwrap()).collect();
+        let sizes: Vec<_> =
+            results.iter().map(|result| result["size_bytes"].as_u64().unwrap()).collect();
         assert_eq!(sizes, Vec::from_iter((1..=23).map(|log| 1 << log)));
     }
 }
@@ -118,8 +119,7 @@ fn an_interrupt_closes_the_cards_with_no_violation() {
 #[test]
 fn the_simulator_reports_each_cards_transactions() {
     let directory = tempfile::tempdir().unwrap();
-    let mut child = Command::new(env!("CARGO_BIN_EXE_mthca"))
-        .args("sim --card sinai:a --card tavor:b --transactions counts".split(' '))
+    let mut child = mthca("sim --card sinai:a --card tavor:b --transactions counts")
         .current_dir(&directory)
         .stdout(Stdio::piped())
         .spawn()

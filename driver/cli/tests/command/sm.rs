@@ -1,20 +1,19 @@
-//! `mthca sm`, run as a user would.
+//! `mthca sm`.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+use crate::TIMEOUT;
+use crate::process::mthca;
 
 fn sm(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mthca"));
-    command.arg("sm").args(arguments.split_whitespace());
-    command
+    mthca(&format!("sm {arguments}"))
 }
 
 /// Reads lines until there are `enough`. Then `signal` must end the command cleanly.
@@ -38,8 +37,8 @@ fn read_until(arguments: &str, signal: Signal, enough: impl Fn(&[String]) -> boo
 #[test]
 fn one_card_is_the_master_and_the_other_says_why_it_stands_by() {
     let expected = [
-        "card 0 port 1: master of a cable; active ports: 2 of 2; multicast groups: 1",
-        "card 1 port 1: standby: another built-in manager has a lower GUID",
+        "card 0: port 1: master of a cable; active ports: 2 of 2; multicast groups: 1",
+        "card 1: port 1: standby: another built-in manager has a lower GUID",
     ];
     let lines = read_until("", Signal::INT, |lines| {
         expected.iter().all(|ending| lines.iter().any(|line| line.ends_with(ending)))
@@ -55,10 +54,10 @@ fn every_port_has_a_manager_and_json_reports_each() {
     };
     let expected = [1, 2].map(|port| {
         let master = json!({
-            "simulated": true, "card": 0, "device": "sim:arbel", "port": port, "state": "master",
-            "ports": 2, "active_ports": 2, "switches": 0, "groups": 1,
+            "simulated": true, "card": 0, "device": "sim:arbel", "port": port, "manager_state": "master",
+            "subnet_ports": 2, "active_ports": 2, "switches": 0, "multicast_groups": 1,
         });
-        [master, json!({ "card": 1, "device": "sim:tavor", "port": port, "state": "standby" })]
+        [master, json!({ "card": 1, "device": "sim:tavor", "port": port, "manager_state": "standby" })]
     });
     read_until("--device sim:arbel --device sim:tavor --json", Signal::TERM, |lines| {
         expected.as_flattened().iter().all(|wanted| has(lines, wanted))

@@ -1,22 +1,14 @@
 //! `list`, `bind`, `unbind`, `doctor` and `selftest`. The first four see only a mock of the machine.
 
-#[path = "../../tests/support/machine.rs"]
-mod machine;
-
-use std::process::{Command, Output};
+use std::process::Output;
 
 use mthca::sim::Model;
 use serde_json::{Value, json};
 
-use self::machine::{CARD, Machine};
+use crate::machine::{CARD, Machine};
+use crate::process::mthca;
 
 const NIC: [&str; 3] = ["0x8086", "0x10d3", "0x020000"];
-
-fn mthca(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mthca"));
-    command.args(arguments.split_whitespace());
-    command
-}
 
 fn on(machine: &Machine, arguments: &str) -> Output {
     mthca(arguments).arg("--sysroot").arg(machine.path("")).output().unwrap()
@@ -46,9 +38,14 @@ fn list_shows_each_card_or_points_to_the_simulator() {
     machine.write("CARD/numa_node", "1");
     let card = json!({
         "device": CARD, "part_number": "MT25204", "model": "sinai", "driver": "ib_mthca",
-        "iommu_group": 7, "numa_node": 1,
+        "recovery_mode": false, "interfaces": [], "iommu_group": 7, "numa_node": 1,
     });
     assert_eq!(report(on(&machine, "list --json"), 0), json!({ "cards": [card] }));
+
+    machine.write("CARD/device", "0x6275");
+    assert!(stdout(on(&machine, "list"), 0).contains("flash-recovery"));
+    let card = &report(on(&machine, "list --json"), 0)["cards"][0];
+    assert_eq!((&card["model"], &card["recovery_mode"]), (&Value::Null, &json!(true)));
 
     machine.remove("CARD/vendor");
     assert!(stdout(on(&machine, "list"), 0).contains("simulator"));
@@ -65,6 +62,8 @@ fn a_dry_run_says_what_would_be_detached_and_writes_nothing() {
         assert!(text.contains("detach 0000:03:00.0 from ib_mthca, which removes ib0"), "{text}");
         assert!(text.contains("give /dev/vfio/7 to ann"), "{text}");
     }
+    let before = &report(on(&machine, "bind 03:00.0 --dry-run --json"), 0)["before"];
+    assert_eq!(*before, json!({ "driver": "ib_mthca", "interfaces": ["ib0"] }));
     assert_eq!(machine.read("CARD/driver_override"), "(null)");
     assert_eq!(machine.read("sys/bus/pci/drivers/ib_mthca/unbind"), "");
 }
@@ -73,8 +72,9 @@ fn a_dry_run_says_what_would_be_detached_and_writes_nothing() {
 fn bind_and_unbind_do_only_what_is_left_to_do() {
     for (command, driver) in [("bind", "vfio-pci"), ("unbind", "ib_mthca")] {
         let output = on(&Machine::with_card_on(driver), &format!("{command} 03:00.0 --json"));
-        let expected = json!({ "device": CARD, "dry_run": false, "steps": [], "driver": driver });
-        assert_eq!(report(output, 0), expected);
+        let report = report(output, 0);
+        let found = ["device", "dry_run", "steps", "driver"].map(|key| report[key].clone());
+        assert_eq!(found, [json!(CARD), json!(false), json!([]), json!(driver)]);
     }
 }
 
@@ -141,7 +141,7 @@ fn the_self_test_passes_on_every_model_with_no_cable() {
             let report = report(mthca(&arguments).output().unwrap(), 0);
             assert_eq!(names_with("passed", &report).len(), 20, "{report}");
             assert_eq!(report["simulated"], true);
-            assert_eq!(report["card"]["ports"][last_port - 1]["state"], "DOWN");
+            assert_eq!(report["info"]["ports"][last_port - 1]["state"], "down");
         }
     }
     let text = stdout(mthca("selftest --device sim").output().unwrap(), 0);

@@ -1,66 +1,16 @@
 //! Cards that `mthca sim` serves, driven from other processes.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use mthca::sim::Model;
 use mthca::{Device, Error, Event, Fault, OpenOptions, WorkError, access};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use serde_json::Value;
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A running `mthca`, which does not outlive its test.
-struct Process(Child);
-
-impl Process {
-    fn start(arguments: &str) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_mthca"));
-        command.args(arguments.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self(command.spawn().unwrap())
-    }
-
-    fn line(&mut self) -> String {
-        // It reads no further.
-        let pipe = BufReader::with_capacity(1, self.0.stdout.as_mut().unwrap());
-        pipe.lines().next().unwrap().unwrap()
-    }
-
-    fn signal(&self, signal: Signal) {
-        let pid = Pid::from_child(&self.0);
-        kill_process(pid, signal).unwrap();
-        if signal == Signal::STOP {
-            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
-        }
-    }
-
-    /// Its stdout if it succeeds, and its stderr if it fails.
-    fn finish(mut self) -> Result<String, String> {
-        let stdout = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
-        let stderr = std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
-        match self.0.wait().unwrap().code() {
-            Some(0) => Ok(stdout),
-            Some(1) => Err(stderr),
-            other => panic!("it ended with {other:?}: {stderr}"),
-        }
-    }
-
-    fn report(self) -> Value {
-        let report: Value = serde_json::from_str(&self.finish().unwrap()).unwrap();
-        assert_eq!(report["simulated"], true);
-        report
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
+use crate::TIMEOUT;
+use crate::process::Process;
 
 /// `mthca sim` with two cabled cards.
 struct Simulator {
@@ -87,7 +37,7 @@ impl Simulator {
         let client = self.run(0, "rping --ip 192.0.2.1 --connect 192.0.2.2 --size 5000");
         let said = client.finish().unwrap();
         assert!(said.starts_with("Simulated") && said.contains("50000 bytes verified"), "{said}");
-        assert_eq!(server.report()["pings"], 10);
+        assert_eq!(server.report()["iterations"], 10);
     }
 
     fn stop(self) {
@@ -138,7 +88,9 @@ fn perf_measures_between_two_processes() {
             format!("perf {operation} --ip 192.0.2.1 --connect 192.0.2.2 --json {options}");
         let [measured, served] = [simulator.run(0, &client), server].map(|end| {
             let results = end.report()["results"].as_array().unwrap().clone();
-            Vec::from_iter(results.iter().map(|it| [it["size"].clone(), it["iterations"].clone()]))
+            Vec::from_iter(
+                results.iter().map(|it| [it["size_bytes"].clone(), it["iterations"].clone()]),
+            )
         });
         assert_eq!((measured.len(), &measured), (sizes, &served));
     }

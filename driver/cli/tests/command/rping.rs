@@ -1,13 +1,14 @@
-//! `mthca rping`, run as a user would.
+//! `mthca rping`.
 
-use std::process::{Command, Output};
+use std::process::Output;
 
 use mthca::sim::Model;
 use serde_json::{Value, json};
 
+use crate::process::mthca;
+
 fn rping(arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mthca"));
-    command.arg("rping").args(arguments.split_whitespace()).output().unwrap()
+    mthca(&format!("rping {arguments}")).output().unwrap()
 }
 
 fn report(arguments: &str) -> Value {
@@ -20,8 +21,11 @@ fn report(arguments: &str) -> Value {
 fn pings_come_back_on_every_model_at_every_size() {
     for model in Model::ALL {
         for size in [1, 64, 65_535] {
-            let seen = report(&format!("--device sim:{model} --count 70 --size {size}"));
-            assert_eq!((&seen["pings"], &seen["bytes"]), (&json!(70), &json!(70 * size)));
+            let seen = report(&format!("--device sim:{model} --iters 70 --size {size}"));
+            assert_eq!(
+                (&seen["iterations"], &seen["verified_bytes"]),
+                (&json!(70), &json!(70 * size))
+            );
             assert_eq!(seen["simulated"], true);
         }
     }
@@ -30,10 +34,12 @@ fn pings_come_back_on_every_model_at_every_size() {
 #[test]
 fn the_second_card_plays_whichever_end_the_first_does_not() {
     let client = report("--ip 10.0.0.7 --connect 10.0.0.9:99");
-    assert_eq!((&client["role"], &client["peer"]), (&json!("client"), &json!("10.0.0.9:99")));
-    let server = report("--ip 10.0.0.1 --listen --port 0 --count 3");
-    assert_eq!((&server["role"], &server["pings"]), (&json!("server"), &json!(3)));
-    assert!(server["peer"].as_str().unwrap().starts_with("10.0.0.2:"));
+    assert_eq!((&client["role"], &client["peer_ip"]), (&json!("client"), &json!("10.0.0.9")));
+    assert_eq!(client["peer_port"], 99);
+    let server = report("--ip 10.0.0.1 --listen --port 0 --iters 3");
+    assert_eq!((&server["role"], &server["iterations"]), (&json!("server"), &json!(3)));
+    assert_eq!(server["peer_ip"], "10.0.0.2");
+    assert_eq!((&server["total_bytes"], &server["verified_bytes"]), (&json!(192), &json!(0)));
 }
 
 #[test]

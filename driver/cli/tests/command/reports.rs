@@ -1,15 +1,15 @@
-//! The commands, run as a user would.
+//! `pingpong`, `info` and `events`.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Output;
 
 use mthca::sim::Model;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::process::{self, Process};
+
 fn mthca(arguments: &str) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_mthca")).args(arguments.split_whitespace()).output().unwrap()
+    process::mthca(arguments).output().unwrap()
 }
 
 fn stdout(arguments: &str) -> String {
@@ -69,31 +69,24 @@ fn info_names_the_interrupt() {
     for model in Model::ALL {
         for (flag, interrupt) in [("", "MSI-X"), ("--intx", "INTx")] {
             let report = json(&format!("info --device sim:{model} {flag}"));
-            assert_eq!(report["devices"][0]["interrupt"], interrupt);
+            assert_eq!(report["cards"][0]["interrupt"], interrupt);
         }
     }
 }
 
 /// Reads events until the first card's port is active, and then interrupts the command.
 fn watch_activation(arguments: &str) {
-    let mut child = Command::new(env!("CARGO_BIN_EXE_mthca"))
-        .args(arguments.split_whitespace())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-    let active = lines.any(|line| line.unwrap().ends_with("card 0: port 1 is active"));
-    let interrupted = Instant::now();
-    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
-    assert!(child.wait().unwrap().success() && active, "{arguments}");
-    assert!(interrupted.elapsed() < Duration::from_secs(20), "{arguments}");
+    let mut process = Process::start(arguments);
+    while !process.line().ends_with("card 0: port 1 is active") {}
+    process.signal(Signal::INT);
+    process.finish().unwrap();
 }
 
 #[test]
 fn events_are_printed_as_they_come_until_an_interrupt() {
     for model in Model::ALL {
         for flag in ["", "--intx"] {
-            watch_activation(&format!("events --device sim:{model} --timeout 60 {flag}"));
+            watch_activation(&format!("events --device sim:{model} --timeout 3600 {flag}"));
         }
     }
 }
@@ -146,7 +139,7 @@ fn info_gives_the_real_cards_figures() {
         ("tavor", "MT23108", 2, 65535, 59),
         ("arbel-compat", "MT25208", 2, 65535, 59),
     ] {
-        let device = &json(&format!("info --device sim:{model}"))["devices"][0];
+        let device = &json(&format!("info --device sim:{model}"))["cards"][0];
         assert_eq!(device["part_number"], part);
         assert_eq!(device["ports"].as_array().unwrap().len(), ports);
         assert_eq!(device["limits"]["queue_depth"], depth);
@@ -177,7 +170,7 @@ fn mistakes_are_errors_that_name_the_cause() {
         ("info --device sim --device ffffffff:ff:1f.7", "cannot be cabled"),
         ("info --device sim --device sim --device sim", "at most twice"),
         ("pingpong --device ffffffff:ff:1f.7 --pcap x 127.0.0.1", "--pcap needs simulated cards"),
-        ("pingpong --pcap /dev/null/x", "cannot write /dev/null/x"),
+        ("pingpong --pcap /dev/null/x", "cannot create /dev/null/x"),
         ("pingpong --size 2147483648", "beyond the limit of 2147483647"),
         ("pingpong --transport ud --size 2049", "2049 bytes is beyond the port's MTU of 2048"),
         ("pingpong --transport xrc", "rc, uc, ud"),

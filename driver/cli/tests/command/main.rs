@@ -1,0 +1,16 @@
+//! The `mthca` command, run as a user would.
+
+mod ctrl_c;
+#[path = "../../../tests/support/machine.rs"]
+mod machine;
+mod manners;
+mod perf;
+mod process;
+mod reports;
+mod rping;
+mod setup;
+mod sim;
+mod sm;
+mod socket;
+
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
