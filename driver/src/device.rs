@@ -194,6 +194,7 @@ impl OpenOptions {
             interrupt,
             simulated,
         };
+        tracing::debug!(?info, "the card is open");
         Ok(Device {
             info: Arc::new(info),
             early_events: Arc::new(Mutex::new(early_events)),

@@ -85,7 +85,10 @@ fn a_revoked_exposure_fails_its_transfer_and_those_behind_it() {
         ];
         assert_eq!(a.channel.oldest().unwrap().wait(TIMEOUT).unwrap().len, 9000);
         let culprit = a.failure();
-        assert_eq!((culprit.error, culprit.returned.len()), (TransferError::Revoked, 3));
+        assert_eq!(
+            (culprit.error, culprit.returned.into_iter().count()),
+            (TransferError::Revoked, 3)
+        );
         for started in behind {
             let failure = started.err().unwrap_or_else(|| a.failure());
             assert_eq!(failure.error, TransferError::Aborted(WorkError::RemoteAccess));

@@ -28,7 +28,7 @@ fn long_lists_and_long_transfers_are_split_and_complete_once() {
         let data = joined(&list);
         let done = a.channel.write(list, &place, 13).wait(TIMEOUT).unwrap();
         assert_eq!(done.len, data.len() as u64);
-        assert!(done.buffers.iter().map(|buffer| buffer.len()).eq(lengths()));
+        assert!(done.buffers.into_iter().map(|buffer| buffer.len()).eq(lengths()));
 
         let mut transfer = a.channel.read(list_of(&mut lengths().rev()), &place, 13);
         assert!(joined(&transfer.wait(TIMEOUT).unwrap().buffers) == data);

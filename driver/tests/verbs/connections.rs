@@ -159,7 +159,7 @@ fn bad_addresses_services_and_options_are_refused() {
         assert!(matches!(refusal("example:1", 0), Error::BadAddress(_)));
         assert!(matches!(refusal("192.0.2.2:1", 0), Error::NoIpAddress { port: 1, .. }));
         assert!(matches!(refusal("192.0.2.2:1", 57), Error::OverLimit { limit: 56, .. }));
-        assert!(matches!(refusal("[fe80::1]:1", 93), Error::OverLimit { limit: 92, .. }));
+        assert!(matches!(refusal("[fe80::1]:0x1", 93), Error::OverLimit { limit: 92, .. }));
         for ip in [[0; 4], [255; 4], [224, 0, 0, 1]] {
             assert!(matches!(a.set_ip_address(ip.into(), TIMEOUT), Err(Error::Invalid(_))));
         }

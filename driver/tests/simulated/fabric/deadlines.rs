@@ -54,7 +54,7 @@ fn nobody_listening_and_a_rejection_come_at_once_and_an_unknown_address_after_it
             "{error}"
         );
 
-        let error = fails_at(fabric, rc(&cards.b).dial("[fe80::1]:1"), Duration::ZERO);
+        let error = fails_at(fabric, rc(&cards.b).dial("[fe80::1]:0x1"), Duration::ZERO);
         assert!(matches!(error, Error::UnknownGid { .. }), "{error}");
 
         drop(listener);
@@ -66,12 +66,12 @@ fn nobody_listening_and_a_rejection_come_at_once_and_an_unknown_address_after_it
 /// The errors of every call that needs the subnet administrator.
 fn unadministered(fabric: &Fabric, device: &Device) -> [Error; 5] {
     let (end, timeout) = (datagram_end(device), seconds(3));
-    let client = rc(device).dial_with("[fe80::1]:1", &ConnectOptions::new().timeout(timeout));
+    let client = rc(device).dial_with("[fe80::1]:0x1", &ConnectOptions::new().timeout(timeout));
     let errors = [
         fails_at(fabric, client, timeout),
         end.port.set_ip_address(IP_B, timeout).unwrap_err(),
         end.port.path_record(gid(device), timeout).unwrap_err(),
-        end.port.look_up("[fe80::1]:1", timeout).unwrap_err(),
+        end.port.look_up("[fe80::1]:0x1", timeout).unwrap_err(),
         end.rx.join(GROUP, timeout).unwrap_err(),
     ];
     assert_eq!(end.port.ip_address(), None);
@@ -98,7 +98,7 @@ fn a_missing_link_and_a_missing_or_silent_manager_are_named() {
         assert!(matches!(client.fails(), Error::NobodyListening(_)));
 
         Tap::new(fabric, |mad| Fate::lose_if(mad.header.class == Class::SubnetAdministration));
-        let late = fails_at(fabric, rc(&cards.b).dial("[fe80::1]:1"), PATIENCE);
+        let late = fails_at(fabric, rc(&cards.b).dial("[fe80::1]:0x1"), PATIENCE);
         for error in unadministered(fabric, &cards.b).into_iter().chain([late]) {
             assert!(matches!(error, Error::NoSubnetManager { port: 1, .. }), "{error}");
         }
