@@ -42,6 +42,7 @@ pub enum Kind {
 pub struct Shape {
     pub generation: Generation,
     pub kind: Kind,
+    pub qp: u32,
     /// The requests that can be posted at once.
     pub depth: u32,
     /// The read CQEs that Tavor may not have been told of.
@@ -85,7 +86,14 @@ pub fn owned_ring(entries: u32) -> (OwnedRing, Memory) {
 /// Each of `kinds` on both generations.
 pub fn shapes(kinds: &[Kind], depth: u32) -> impl Iterator<Item = Shape> {
     let on = move |generation| {
-        kinds.iter().map(move |&kind| Shape { generation, kind, depth, lag: 0, first_index: 0 })
+        kinds.iter().map(move |&kind| Shape {
+            generation,
+            kind,
+            qp: QP,
+            depth,
+            lag: 0,
+            first_index: 0,
+        })
     };
     // A failing model then says which it was.
     GENERATIONS.into_iter().flat_map(on).inspect(|shape| println!("{shape:?}"))
@@ -93,7 +101,7 @@ pub fn shapes(kinds: &[Kind], depth: u32) -> impl Iterator<Item = Shape> {
 
 impl Shape {
     pub fn id(self) -> QueueId {
-        QueueId::new(QP, self.kind == Kind::Send)
+        QueueId::new(self.qp, self.kind == Kind::Send)
     }
 
     pub fn wqes(self) -> u32 {
@@ -106,7 +114,7 @@ impl Shape {
 
     fn bell(self, record: &Memory, doorbells: Doorbells) -> Bell {
         let record = (self.generation == Generation::MemFree).then(|| Record::new(record, 0));
-        Bell { record, doorbells, number: QP }
+        Bell { record, doorbells, number: self.qp }
     }
 
     pub fn completion_queue(self) -> (Poller, CardCq, Control) {

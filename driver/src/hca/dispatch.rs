@@ -80,8 +80,13 @@ fn follow(hca: &Hca, eqe: &Eqe) -> Option<()> {
         }
         kind => {
             let (_, event) = QP_EVENTS.into_iter().find(|&(known, _)| known == kind)?;
+            let index = number % hca.profile.qps.entries;
+            // Firmware keeps the first ones, but might call QP0 and QP1 by their public numbers.
+            if (2..hca.profile.qps.reserved).contains(&index) {
+                return None;
+            }
             if event == QueuePairEvent::LastReceive {
-                lock(&hca.done_with_srq).insert(number % hca.profile.qps.entries);
+                lock(&hca.done_with_srq).insert(index);
             }
             Event::QueuePair { number, event }
         }

@@ -289,6 +289,13 @@ impl<T: Held> CompletionRing<T> {
     }
 }
 
+/// Its queue pairs keep the inbox alive.
+impl<T> Drop for CompletionRing<T> {
+    fn drop(&mut self) {
+        self.inbox.close();
+    }
+}
+
 /// The slots that `cqe` is about, unless they are shared, with the index and the queue pair that it
 /// names.
 #[inline(always)]

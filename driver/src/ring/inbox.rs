@@ -45,7 +45,8 @@ pub(super) enum Note<T> {
 }
 
 pub struct Inbox<T> {
-    unread: Mutex<Unread<T>>,
+    /// `None` once the poller has gone.
+    unread: Mutex<Option<Unread<T>>>,
     pub(super) alerts: Arc<Alerts>,
 }
 
@@ -108,12 +109,12 @@ impl<T> Queue<T> {
 
 impl<T> Inbox<T> {
     pub fn new(alerts: Arc<Alerts>) -> Self {
-        Self { unread: Mutex::new(Unread::new()), alerts }
+        Self { unread: Mutex::new(Some(Unread::new())), alerts }
     }
 
     /// Call this before anything is posted to the queue.
     pub fn attach(&self, queue: Queue<T>) {
-        let (mut unread, id) = (lock(&self.unread), queue.id);
+        let (Some(unread), id) = (&mut *lock(&self.unread), queue.id) else { return };
         let turn = unread.push(Note::Attach(Box::new(queue)));
         unread.attached.insert(id, turn);
         self.alerts.raise(Alert::Notes);
@@ -124,7 +125,7 @@ impl<T> Inbox<T> {
     /// A queue with no request outstanding has no completion that could be mistaken for a later
     /// queue's. It needs no lease, so that nothing of it waits for a poll that may never come.
     pub fn retire(&self, id: QueueId, lease: Option<Lease>) {
-        let mut unread = lock(&self.unread);
+        let Some(unread) = &mut *lock(&self.unread) else { return };
         if let (Some(turn), None) = (unread.attached.remove(&id), &lease) {
             unread.notes.remove(&turn);
         } else {
@@ -136,7 +137,13 @@ impl<T> Inbox<T> {
     pub(super) fn take(&self) -> btree_map::IntoValues<u64, Note<T>> {
         let mut unread = lock(&self.unread);
         self.alerts.lower(Alert::Notes);
-        std::mem::replace(&mut *unread, Unread::new()).notes.into_values()
+        unread.replace(Unread::new()).map(|taken| taken.notes).unwrap_or_default().into_values()
+    }
+
+    /// Lets go of what the notes hold, and keeps no more.
+    pub(super) fn close(&self) {
+        let unread = lock(&self.unread).take();
+        drop(unread);
     }
 }
 

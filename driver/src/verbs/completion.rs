@@ -122,8 +122,8 @@ impl Completion {
             Outcome::Sent => done,
             Outcome::Received(arrival) => done.received(arrival, datagram),
             Outcome::Failed(syndrome, peer) => {
-                let origin = peer.map_or(origin, |(lid, qp)| Origin::new(lid.into(), qp));
-                Self { origin, ..done }.failed(WorkError::from_syndrome(syndrome))
+                let failed = done.failed(WorkError::from_syndrome(syndrome));
+                Self { origin: Origin::of_peer(peer), ..failed }
             }
             Outcome::Cancelled => done.failed(WorkError::Cancelled),
         }
@@ -170,6 +170,13 @@ impl Origin {
     #[inline(always)]
     fn new(port: u32, qp: u32) -> Self {
         Self(Self::IS_SET | u64::from(qp) << 32 | u64::from(port))
+    }
+
+    /// Inlined, it would cost every poll its registers.
+    #[cold]
+    #[inline(never)]
+    fn of_peer(peer: Option<(u16, u32)>) -> Self {
+        peer.map_or(Self(0), |(lid, qp)| Self::new(lid.into(), qp))
     }
 
     fn parts(self) -> Option<(u32, u32)> {

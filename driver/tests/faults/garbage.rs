@@ -106,6 +106,8 @@ fn is_possible(device: &Device, event: Event) -> bool {
             number < 2 * device.limits().shared_receive_queues
         }
         Event::CompletionQueueError { number } => number < 2 * device.limits().completion_queues,
+        // Firmware has the first thousand, apart from the names of QP0 and QP1.
+        Event::QueuePair { number, .. } => !(2..1000).contains(&number),
         _ => true,
     }
 }
@@ -137,7 +139,7 @@ fn an_impossible_event_is_reported_and_no_sleeper_misses_a_completion() {
             let heard: Vec<_> =
                 std::iter::from_fn(|| events.wait(Duration::from_millis(20))).collect();
             let is_reported = heard.iter().any(|e| matches!(e, Event::EventQueueError { .. }));
-            // Even an event that is believed keeps nobody from a completion.
+            // An event that is believed wakes nobody, but the completion is there.
             assert_eq!(a.cq.wait(A_WHILE).unwrap().unwrap().tag, 1);
             if is_reported {
                 b.succeeds(2);

@@ -3,11 +3,11 @@
 use std::fs;
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
-use std::time::{Duration, Instant};
 
 use mthca::sim::{Fabric, FabricBuilder, Model, Usage};
 
-use crate::support::{TIMEOUT, card};
+use crate::support::card;
+use crate::support::process::Held;
 
 /// One of each, both with two ports.
 pub const GENERATIONS: [Model; 2] = [Model::Tavor, Model::Arbel];
@@ -70,7 +70,7 @@ impl Trial {
     pub fn run<T>(self, test: impl FnOnce(&Fabric) -> T) -> T {
         let _turn = lock(&TURN);
         start_log();
-        let before = held();
+        let before = Held::now();
         let mut report = Report { name: &self.name, fabric: self.builder.build().ok() };
         let fabric = report.fabric.as_ref().unwrap();
         let result = test(fabric);
@@ -83,12 +83,7 @@ impl Trial {
         }
         assert_eq!([0, 1].map(|index| card(fabric, index).usage()), [Usage::default(); 2]);
         report.fabric = None;
-        // The kernel lists a thread for a moment after it has been joined.
-        let start = Instant::now();
-        while held().1 != before.1 && start.elapsed() < TIMEOUT {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        assert_eq!(held(), before, "descriptors and threads");
+        before.assert_again();
         result
     }
 }
@@ -96,16 +91,6 @@ impl Trial {
 /// What the driver has warned of in this trial.
 pub fn log() -> String {
     String::from_utf8_lossy(&lock(&LOG)).into_owned()
-}
-
-/// The process's descriptors, and the threads of the driver and the simulator.
-fn held() -> (usize, usize) {
-    let is_ours = |task: &fs::DirEntry| {
-        fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with("mthca-"))
-    };
-    let list = |folder| fs::read_dir(folder).unwrap().flatten();
-    let descriptors = list("/proc/self/fd").count();
-    (descriptors, list("/proc/self/task").filter(is_ours).count())
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -51,13 +51,17 @@ fn create_and_destroy(fabric: &Fabric, cycles: u64, sweeps: u64) {
 
 #[test]
 fn queues_and_handles_leave_nothing_behind_whichever_step_of_their_creation_fails() {
-    stepped(|fabric| create_and_destroy(fabric, 600, 20));
+    process::leaving_nothing(|| {
+        stepped(|fabric| create_and_destroy(fabric, 600, 20));
+    });
 }
 
 #[test]
 #[ignore = "the full count takes a while"]
 fn queues_and_handles_leave_nothing_behind_in_100_000_cycles() {
-    stepped(|fabric| create_and_destroy(fabric, 100_000, 600));
+    process::leaving_nothing(|| {
+        stepped(|fabric| create_and_destroy(fabric, 100_000, 600));
+    });
 }
 
 /// The card refuses context memory that is not zero.

@@ -129,41 +129,46 @@ fn a_full_receive_queue_has_room_when_its_own_completion_queue_is_polled() {
 
 #[test]
 fn a_card_that_crashes_while_it_is_being_closed_is_reported_once_and_opens_again() {
-    on_threads(|fabric| {
-        let Cards { a: device, b: peer } = Cards::open(fabric);
-        let ends = [(); 8].map(|()| connect([&device, &peer], |qp| qp, &ConnectOptions::new()));
-        let (mut events, mut idle) =
-            (device.events().unwrap(), device.completion_queue(1).unwrap());
-        let (mut closing, mut far) = (Vec::new(), Vec::new());
-        for (mut a, b) in ends {
-            let region = b.pd.region(1 << 18, access::Write).unwrap();
-            (0..4).for_each(|tag| {
-                a.tx.write(a.pd.buffer(1 << 18).unwrap(), region.remote(), tag).unwrap()
+    process::leaving_nothing(|| {
+        on_threads(|fabric| {
+            let Cards { a: device, b: peer } = Cards::open(fabric);
+            let ends = [(); 8].map(|()| connect([&device, &peer], |qp| qp, &ConnectOptions::new()));
+            let (mut events, mut idle) =
+                (device.events().unwrap(), device.completion_queue(1).unwrap());
+            let (mut closing, mut far) = (Vec::new(), Vec::new());
+            for (mut a, b) in ends {
+                let region = b.pd.region(1 << 18, access::Write).unwrap();
+                (0..4).for_each(|tag| {
+                    a.tx.write(a.pd.buffer(1 << 18).unwrap(), region.remote(), tag).unwrap()
+                });
+                closing.push(a);
+                far.push((b, region));
+            }
+            let (begins, begun) = mpsc::channel();
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| idle.wait(2 * TIMEOUT));
+                scope.spawn(move || {
+                    for end in closing {
+                        drop(end);
+                        let _ = begins.send(());
+                    }
+                    drop(device);
+                });
+                begun.recv().unwrap();
+                card(fabric, 0).raise_fatal_error();
+                assert!(matches!(
+                    waiter.join().unwrap(),
+                    Err(Error::Poll(PollError::DeviceFailed))
+                ));
             });
-            closing.push(a);
-            far.push((b, region));
-        }
-        let (begins, begun) = mpsc::channel();
-        thread::scope(|scope| {
-            let waiter = scope.spawn(|| idle.wait(2 * TIMEOUT));
-            scope.spawn(move || {
-                for end in closing {
-                    drop(end);
-                    let _ = begins.send(());
-                }
-                drop(device);
-            });
-            begun.recv().unwrap();
-            card(fabric, 0).raise_fatal_error();
-            assert!(matches!(waiter.join().unwrap(), Err(Error::Poll(PollError::DeviceFailed))));
-        });
-        // A handle is left, so nobody can open it half-way.
-        assert!(matches!(with_manager().open_simulated(&card(fabric, 0)), Err(Error::Busy)));
-        let is_fatal = |event: &Event| matches!(event, Event::DeviceFailed(_));
-        assert_eq!(std::iter::from_fn(|| events.wait(A_WHILE)).filter(is_fatal).count(), 1);
+            // A handle is left, so nobody can open it half-way.
+            assert!(matches!(with_manager().open_simulated(&card(fabric, 0)), Err(Error::Busy)));
+            let is_fatal = |event: &Event| matches!(event, Event::DeviceFailed(_));
+            assert_eq!(std::iter::from_fn(|| events.wait(A_WHILE)).filter(is_fatal).count(), 1);
 
-        drop((events, idle, far, peer));
-        let (mut a, mut b) = Cards::open(fabric).connect();
-        pass_a_message(&mut a, &mut b);
+            drop((events, idle, far, peer));
+            let (mut a, mut b) = Cards::open(fabric).connect();
+            pass_a_message(&mut a, &mut b);
+        });
     });
 }

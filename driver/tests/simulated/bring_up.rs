@@ -97,64 +97,70 @@ fn impossible_options_are_refused() {
 
 #[test]
 fn any_command_that_fails_or_stalls_in_an_open_is_named_and_undone() {
-    use Opcode as O;
-    let tavor = [O::SYS_EN, O::QUERY_DDR, O::WRITE_MTT];
-    let mem_free =
-        [O::ENABLE_LAM, O::MAP_FA, O::RUN_FW, O::SET_ICM_SIZE, O::MAP_ICM_AUX, O::MAP_ICM];
-    let common = [
-        [O::QUERY_FW, O::QUERY_DEV_LIM, O::INIT_HCA, O::QUERY_ADAPTER, O::SW2HW_MPT],
-        [O::SW2HW_EQ, O::MAP_EQ, O::CONF_SPECIAL_QP, O::SW2HW_CQ, O::RST2INIT_QP],
-        [O::INIT2RTR_QP, O::INIT_IB, O::RTR2RTS_QP, O::MAD_IFC, O::SET_IB],
-    ];
-    stepped(|fabric| {
-        let card = card(fabric, 0);
-        let failure_of = |command: O| match with_manager().open_simulated(&card) {
-            Err(Error::Command(error)) if error.opcode() == command.0 => {
-                assert_eq!(card.usage(), Usage::default(), "after {command:?}");
-                error.failure
+    process::leaving_nothing(|| {
+        use Opcode as O;
+        let tavor = [O::SYS_EN, O::QUERY_DDR, O::WRITE_MTT];
+        let mem_free =
+            [O::ENABLE_LAM, O::MAP_FA, O::RUN_FW, O::SET_ICM_SIZE, O::MAP_ICM_AUX, O::MAP_ICM];
+        let common = [
+            [O::QUERY_FW, O::QUERY_DEV_LIM, O::INIT_HCA, O::QUERY_ADAPTER, O::SW2HW_MPT],
+            [O::SW2HW_EQ, O::MAP_EQ, O::CONF_SPECIAL_QP, O::SW2HW_CQ, O::RST2INIT_QP],
+            [O::INIT2RTR_QP, O::INIT_IB, O::RTR2RTS_QP, O::MAD_IFC, O::SET_IB],
+        ];
+        stepped(|fabric| {
+            let card = card(fabric, 0);
+            let failure_of = |command: O| match with_manager().open_simulated(&card) {
+                Err(Error::Command(error)) if error.opcode() == command.0 => {
+                    assert_eq!(card.usage(), Usage::default(), "after {command:?}");
+                    error.failure
+                }
+                other => panic!("{command:?}: {other:?}"),
+            };
+            let own = if is_tavor(card.model()) { &tavor[..] } else { &mem_free };
+            for &command in own.iter().chain(common.as_flattened()) {
+                card.fail_command(command, Status::InternalError);
+                assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError.0));
+                card.stall_command(command);
+                assert!(matches!(failure_of(command), CommandFailure::TimedOut(_)));
             }
-            other => panic!("{command:?}: {other:?}"),
-        };
-        let own = if is_tavor(card.model()) { &tavor[..] } else { &mem_free };
-        for &command in own.iter().chain(common.as_flattened()) {
-            card.fail_command(command, Status::InternalError);
-            assert_eq!(failure_of(command), CommandFailure::Status(Status::InternalError.0));
-            card.stall_command(command);
-            assert!(matches!(failure_of(command), CommandFailure::TimedOut(_)));
-        }
-        card.fail_command(O::NOP, Status::BadOpcode);
-        assert_eq!(failure_of(O::NOP), CommandFailure::Status(Status::BadOpcode.0));
-        Cards::open(fabric);
+            card.fail_command(O::NOP, Status::BadOpcode);
+            assert_eq!(failure_of(O::NOP), CommandFailure::Status(Status::BadOpcode.0));
+            Cards::open(fabric);
+        });
     });
 }
 
 #[test]
 fn a_fatal_error_wakes_the_waiter_and_returns_every_buffer() {
-    let test = |fabric: &mthca::sim::Fabric| {
-        let cards = Cards::open(fabric);
-        let (mut a, b) = cards.connect();
-        a.post_receive(8, 1);
-        card(fabric, 0).raise_fatal_error();
-        assert_eq!(a.fails(1, WorkError::Cancelled).buffers.len(), 1);
-        assert_eq!(a.cq.poll().unwrap_err(), PollError::DeviceFailed);
-        assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(Fault::Catastrophic(_)))));
-        assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
-        drop((a, b, cards));
-        Cards::open(fabric);
-    };
-    stepped(test);
-    simulate(|builder| builder, test);
+    process::leaving_nothing(|| {
+        let test = |fabric: &mthca::sim::Fabric| {
+            let cards = Cards::open(fabric);
+            let (mut a, b) = cards.connect();
+            a.post_receive(8, 1);
+            card(fabric, 0).raise_fatal_error();
+            assert_eq!(a.fails(1, WorkError::Cancelled).buffers.len(), 1);
+            assert_eq!(a.cq.poll().unwrap_err(), PollError::DeviceFailed);
+            assert!(matches!(a.pd.buffer(1), Err(Error::DeviceFailed(Fault::Catastrophic(_)))));
+            assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
+            drop((a, b, cards));
+            Cards::open(fabric);
+        };
+        stepped(test);
+        simulate(|builder| builder, test);
+    });
 }
 
 #[test]
 fn a_card_that_will_not_let_go_is_cut_off_before_memory_is_reused() {
-    stepped(|fabric| {
-        let (mut a, _b) = Cards::open(fabric).connect();
-        a.post_receive(8, 1);
-        card(fabric, 0).fail_command(Opcode::ERR2RST_QP, Status::ResourceBusy);
-        let End { tx, rx, mut cq, .. } = a;
-        drop((tx, rx));
-        assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
-        assert_eq!(cq.poll().unwrap().unwrap().result, Err(WorkError::Cancelled));
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let (mut a, _b) = Cards::open(fabric).connect();
+            a.post_receive(8, 1);
+            card(fabric, 0).fail_command(Opcode::ERR2RST_QP, Status::ResourceBusy);
+            let End { tx, rx, mut cq, .. } = a;
+            drop((tx, rx));
+            assert_eq!(card(fabric, 0).usage().dma_mappings, 0);
+            assert_eq!(cq.poll().unwrap().unwrap().result, Err(WorkError::Cancelled));
+        });
     });
 }

@@ -33,23 +33,25 @@ fn a_cut_link_fails_the_first_transfer_and_aborts_the_rest() {
 
 #[test]
 fn a_failed_card_wakes_every_future_and_gives_every_buffer_back() {
-    stepped(|fabric| {
-        let cards = Cards::open(fabric);
-        let (mut a, _b) = cards.channels(cramped);
-        let mut pool = a.pd.buffer_pool(3, 10_000).unwrap();
-        let exposure = a.pd.expose(pool.take().unwrap(), access::Write).unwrap();
-        let mut listener = a.pd.channel(&port(&cards.a)).listen(SERVICE).unwrap();
-        a.channel.send(pool.take().unwrap()).detach().unwrap();
-        card(fabric, 0).raise_fatal_error();
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let cards = Cards::open(fabric);
+            let (mut a, _b) = cards.channels(cramped);
+            let mut pool = a.pd.buffer_pool(3, 10_000).unwrap();
+            let exposure = a.pd.expose(pool.take().unwrap(), access::Write).unwrap();
+            let mut listener = a.pd.channel(&port(&cards.a)).listen(SERVICE).unwrap();
+            a.channel.send(pool.take().unwrap()).detach().unwrap();
+            card(fabric, 0).raise_fatal_error();
 
-        let failed = TransferError::Poll(PollError::DeviceFailed);
-        let sent = cards.a.block_on(a.channel.send(pool.take().unwrap()), TIMEOUT);
-        assert_eq!(sent.unwrap().unwrap().unwrap_err().error, failed);
-        assert_eq!(a.failure().error, failed);
-        assert!(failed.ends_channel() && Error::from(failed).is_device_failure());
-        assert!(listener.wait(TIMEOUT).is_err());
-        drop(exposure.revoke().unwrap());
-        assert_eq!(free_buffers(&mut pool), 3);
+            let failed = TransferError::Poll(PollError::DeviceFailed);
+            let sent = cards.a.block_on(a.channel.send(pool.take().unwrap()), TIMEOUT);
+            assert_eq!(sent.unwrap().unwrap().unwrap_err().error, failed);
+            assert_eq!(a.failure().error, failed);
+            assert!(failed.ends_channel() && Error::from(failed).is_device_failure());
+            assert!(listener.wait(TIMEOUT).is_err());
+            drop(exposure.revoke().unwrap());
+            assert_eq!(free_buffers(&mut pool), 3);
+        });
     });
 }
 
@@ -159,24 +161,27 @@ fn small_transfers_go_inline() {
 #[test]
 #[allow(unsafe_code)]
 fn a_cache_hit_issues_no_command_and_maps_nothing_and_a_failed_miss_loses_nothing() {
-    stepped(|fabric| {
-        let (memory, sim) = (vec![1u8; 100_000], card(fabric, 0));
-        let device = mthca::OpenOptions::new().open_simulated(&sim).unwrap();
-        let mut cache = device.protection_domain().unwrap().registration_cache(1 << 20);
-        // SAFETY: the memory never changes, and outlives the cache.
-        let mut source = |range: std::ops::Range<usize>| unsafe { cache.source(&memory[range]) };
-        // In use, so that no failure evicts it.
-        let _held = source(0..50_000).unwrap();
-        let before = sim.usage();
-        sim.plan_fault(CardFault::CommandFails, 0);
-        sim.plan_fault(CardFault::MappingFails, 0);
-        (0..1000).for_each(|n| drop(source(n..n * 50 + 1).unwrap()));
-        assert_eq!((sim.pending_faults(), sim.usage()), (2, before));
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let (memory, sim) = (vec![1u8; 100_000], card(fabric, 0));
+            let device = mthca::OpenOptions::new().open_simulated(&sim).unwrap();
+            let mut cache = device.protection_domain().unwrap().registration_cache(1 << 20);
+            // SAFETY: the memory never changes, and outlives the cache.
+            let mut source =
+                |range: std::ops::Range<usize>| unsafe { cache.source(&memory[range]) };
+            // In use, so that no failure evicts it.
+            let _held = source(0..50_000).unwrap();
+            let before = sim.usage();
+            sim.plan_fault(CardFault::CommandFails, 0);
+            sim.plan_fault(CardFault::MappingFails, 0);
+            (0..1000).for_each(|n| drop(source(n..n * 50 + 1).unwrap()));
+            assert_eq!((sim.pending_faults(), sim.usage()), (2, before));
 
-        assert!(matches!(source(60_000..100_000), Err(Error::Pin { .. })));
-        assert!(matches!(source(60_000..100_000), Err(Error::Command(_))));
-        assert_eq!((sim.pending_faults(), sim.usage()), (0, before));
-        assert!(source(60_000..100_000).is_ok());
+            assert!(matches!(source(60_000..100_000), Err(Error::Pin { .. })));
+            assert!(matches!(source(60_000..100_000), Err(Error::Command(_))));
+            assert_eq!((sim.pending_faults(), sim.usage()), (0, before));
+            assert!(source(60_000..100_000).is_ok());
+        });
     });
 }
 

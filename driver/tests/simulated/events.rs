@@ -77,22 +77,27 @@ fn each_change_by_a_manager_is_one_event_on_the_port_that_it_set() {
 
 #[test]
 fn port_events_follow_the_manager_and_the_cable_and_a_fatal_one_ends_the_stream() {
-    stepped(|fabric| {
-        let passive = OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
-        let mut events = passive.events().unwrap();
-        let _manager = with_manager().open_simulated(&card(fabric, 1)).unwrap();
-        for event in [
-            Event::LidChanged { port: 1 },
-            Event::SubnetManagerChanged { port: 1 },
-            Event::PortActive { port: 1 },
-        ] {
-            expect_event(&mut events, event);
-        }
-        fabric.set_cable(0, 1, false).unwrap();
-        expect_event(&mut events, Event::PortDown { port: 1 });
-        card(fabric, 0).raise_fatal_error();
-        assert!(matches!(events.wait(TIMEOUT), Some(Event::DeviceFailed(Fault::Catastrophic(_)))));
-        assert_eq!(events.wait(A_WHILE), None);
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let passive = OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
+            let mut events = passive.events().unwrap();
+            let _manager = with_manager().open_simulated(&card(fabric, 1)).unwrap();
+            for event in [
+                Event::LidChanged { port: 1 },
+                Event::SubnetManagerChanged { port: 1 },
+                Event::PortActive { port: 1 },
+            ] {
+                expect_event(&mut events, event);
+            }
+            fabric.set_cable(0, 1, false).unwrap();
+            expect_event(&mut events, Event::PortDown { port: 1 });
+            card(fabric, 0).raise_fatal_error();
+            assert!(matches!(
+                events.wait(TIMEOUT),
+                Some(Event::DeviceFailed(Fault::Catastrophic(_)))
+            ));
+            assert_eq!(events.wait(A_WHILE), None);
+        });
     });
 }
 
@@ -162,24 +167,26 @@ fn an_overrun_fails_the_completion_queue_and_then_its_queue_pair() {
 
 #[test]
 fn a_failed_shared_receive_queue_is_named_and_takes_its_queue_pair_with_it() {
-    stepped(|fabric| {
-        let cards = Cards::open(fabric);
-        let mut srq = None;
-        let sharing = Parts::new(&cards.b, |pd, port, cq| {
-            let srq = srq.insert(pd.rc_shared_receive_queue(4, 1).unwrap());
-            srq.post(pd.buffer(8).unwrap(), 1).unwrap();
-            pd.rc_queue_pair(port, cq).shared_receive_queue(srq)
-        });
-        let plain = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
-        let (mut a, b) = join([plain, sharing], &ConnectOptions::new());
-        let (number, mut events) = (srq.unwrap().number(), cards.b.events().unwrap());
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let cards = Cards::open(fabric);
+            let mut srq = None;
+            let sharing = Parts::new(&cards.b, |pd, port, cq| {
+                let srq = srq.insert(pd.rc_shared_receive_queue(4, 1).unwrap());
+                srq.post(pd.buffer(8).unwrap(), 1).unwrap();
+                pd.rc_queue_pair(port, cq).shared_receive_queue(srq)
+            });
+            let plain = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
+            let (mut a, b) = join([plain, sharing], &ConnectOptions::new());
+            let (number, mut events) = (srq.unwrap().number(), cards.b.events().unwrap());
 
-        assert!(!card(fabric, 1).fail_shared_receive_queue(number + 1));
-        assert!(card(fabric, 1).fail_shared_receive_queue(number));
-        assert_eq!(all(&mut events), [Event::SharedReceiveQueueError { number }]);
-        a.tx.send_inline(b"", 2).unwrap();
-        a.fails(2, WorkError::RetryExceeded);
-        let expected = [QueuePairEvent::Fatal, QueuePairEvent::LastReceive];
-        assert_eq!(all(&mut events), expected.map(|event| about(&b, event)));
+            assert!(!card(fabric, 1).fail_shared_receive_queue(number + 1));
+            assert!(card(fabric, 1).fail_shared_receive_queue(number));
+            assert_eq!(all(&mut events), [Event::SharedReceiveQueueError { number }]);
+            a.tx.send_inline(b"", 2).unwrap();
+            a.fails(2, WorkError::RetryExceeded);
+            let expected = [QueuePairEvent::Fatal, QueuePairEvent::LastReceive];
+            assert_eq!(all(&mut events), expected.map(|event| about(&b, event)));
+        });
     });
 }

@@ -164,6 +164,36 @@ fn a_forgotten_handle_leaks_and_frees_nothing_that_the_card_can_reach() {
     }
 }
 
+/// Drops a half-built queue pair, its device and all that it names in one of their 5,040 orders.
+fn drop_in_order(fabric: &Fabric, mut order: usize) {
+    let device = mthca::OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
+    let (pd, port) = (device.protection_domain().unwrap(), port(&device));
+    let (cq, mut srq) =
+        (device.completion_queue(128).unwrap(), pd.rc_shared_receive_queue(1, 1).unwrap());
+    let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build().unwrap();
+    srq.post(pd.buffer(1).unwrap(), 0).unwrap();
+    let region = pd.region(1, access::Write).unwrap();
+    let address_handle = pd.address_handle(&port, &Path::to(1)).unwrap();
+    drop(port);
+    let mut handles: Vec<Handle> = handles![device, pd, cq, srq, qp, region, address_handle];
+    for left in (1..=7).rev() {
+        handles.remove(order % left);
+        order /= left;
+    }
+    assert_eq!(card(fabric, 0).usage(), Usage::default());
+}
+
+#[test]
+fn the_device_goes_before_or_after_any_of_its_objects() {
+    stepped(|fabric| (0..5040).step_by(101).for_each(|order| drop_in_order(fabric, order)));
+}
+
+#[test]
+#[ignore = "it opens a card 5,040 times on each model"]
+fn the_device_and_its_objects_go_in_every_order() {
+    stepped(|fabric| (0..5040).for_each(|order| drop_in_order(fabric, order)));
+}
+
 #[test]
 fn a_half_built_queue_pair_and_all_that_it_names_go_in_every_order() {
     stepped(|fabric| {

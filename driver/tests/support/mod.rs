@@ -5,6 +5,7 @@
 pub mod channels;
 pub mod dialing;
 pub mod played;
+pub mod process;
 pub mod system_calls;
 
 use std::os::fd::AsFd;

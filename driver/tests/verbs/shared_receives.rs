@@ -172,3 +172,23 @@ fn closing_waits_for_queue_pairs_and_their_completions_and_gives_the_rest_back()
         assert_eq!(cancelled_tags(srq.close().unwrap()), [1, 2, 3]);
     });
 }
+
+#[test]
+fn a_dropped_completion_queue_holds_up_no_close_though_another_queue_pair_uses_it() {
+    on_cards(|cards| {
+        let (pd, port) = (cards.a.protection_domain().unwrap(), port(&cards.a));
+        for drops_the_queue_first in [false, true] {
+            let (cq, mut srq) =
+                (cards.a.completion_queue(512).unwrap(), pd.rc_shared_receive_queue(4, 1).unwrap());
+            srq.post(pd.buffer(8).unwrap(), 1).unwrap();
+            let sharing = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build().unwrap();
+            let _other = pd.rc_queue_pair(&port, &cq).build().unwrap();
+            if drops_the_queue_first {
+                drop((cq, sharing))
+            } else {
+                drop((sharing, cq))
+            }
+            assert_eq!(cancelled_tags(srq.close().unwrap()), [1]);
+        }
+    });
+}

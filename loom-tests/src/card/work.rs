@@ -13,7 +13,7 @@ use zerocopy::big_endian::U32;
 use zerocopy::transmute;
 
 use crate::platform::{DmaMemory, DoorbellPage};
-use crate::rig::{Generation, Kind, QP, Shape, segment};
+use crate::rig::{Generation, Kind, Shape, segment};
 
 const LINK_SIZE: usize = offset_of!(Link, size);
 
@@ -91,7 +91,13 @@ impl WorkQueue {
         self.fetched += 1;
         self.next = (self.next + MIN_STRIDE) % self.wqes.len();
         let flags = if self.shape.kind == Kind::Send { IS_SEND } else { 0 };
-        Cqe { qp: Number::of(QP), wqe, byte_count: self.fetched.into(), flags, ..Cqe::default() }
+        Cqe {
+            qp: Number::of(self.shape.qp),
+            wqe,
+            byte_count: self.fetched.into(),
+            flags,
+            ..Cqe::default()
+        }
     }
 
     fn counted(&self) -> u32 {

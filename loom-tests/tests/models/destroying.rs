@@ -55,6 +55,34 @@ fn a_queue_is_destroyed_alike_where_the_consumer_index_wraps() {
     }
 }
 
+/// Two queues share eight entries, and one goes with up to seven completions waiting. There is no race.
+#[test]
+fn a_neighbours_completions_outlast_a_destruction_where_the_consumer_index_wraps() {
+    let cases = (0..8).flat_map(|offset| (0..8).map(move |waiting| (u32::MAX - offset, waiting)));
+    let shape =
+        shapes(&[Kind::Send], 7).find(|shape| shape.generation == Generation::MemFree).unwrap();
+    for (first_index, waiting) in cases {
+        check(0, move || {
+            let (mut poller, mut cq, control) = Shape { first_index, ..shape }.completion_queue();
+            let both = [shape, Shape { qp: shape.qp + 1, ..shape }];
+            let mut queues = both.map(|shape| shape.work_queue(&control));
+            let mut complete = |which: usize| {
+                queues[which].0.post(1);
+                cq.push(queues[which].1.run().unwrap());
+            };
+            (0..waiting).for_each(|turn| complete(turn % 2));
+            control.inbox.retire(both[0].id(), Some(Box::new(())));
+            let mut drain = || -> Vec<u32> {
+                let qp_of = || poller.ring.poll(|polled| polled.qp).unwrap();
+                std::iter::from_fn(qp_of).collect()
+            };
+            assert_eq!(drain(), Vec::from_iter((0..waiting).map(|turn| both[turn % 2].qp)));
+            complete(1);
+            assert_eq!(drain(), [both[1].qp]);
+        });
+    }
+}
+
 #[test]
 fn a_queue_destroyed_in_a_failed_chain_returns_each_request_once() {
     for shape in shapes(OWN, 2).filter(|shape| shape.generation == Generation::Tavor) {

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
-use mthca_abi::card::eq::{Eqe, EventType};
+use mthca_abi::card::Number;
+use mthca_abi::card::eq::{Eqe, EventType, QueueEvent};
 use mthca_loom_tests::card::{CardEq, EventReader};
-use mthca_loom_tests::rig::{GENERATIONS, owned_ring};
+use mthca_loom_tests::rig::{GENERATIONS, Generation, QP, owned_ring};
 use mthca_loom_tests::ring::owned::ENTRY_SIZE;
 use mthca_loom_tests::{check, repeat, sometimes};
 use zerocopy::transmute;
@@ -54,6 +55,27 @@ fn events_arrive_whole_once_and_in_order_and_none_waits_without_an_interrupt() {
                 }
             }
             assert_eq!(service.1, [0, 1, 2].map(|n| -> [u32; 8] { transmute!(event(n)) }));
+        });
+    }
+}
+
+#[test]
+fn a_lying_event_is_handled_once_and_disarms_no_queue_that_cannot_exist() {
+    for (generation, cq) in
+        GENERATIONS.into_iter().flat_map(|g| [0, QP, Number::MASK].map(|cq| (g, cq)))
+    {
+        check(3, move || {
+            let (mut card, reader) = CardEq::new(generation, 128);
+            let drain = |(reader, seen): &mut (EventReader, u32)| reader.drain(|_| *seen += 1);
+            let service = repeat((reader, 0), 1, drain);
+            let data = transmute!(QueueEvent { number: Number::of(cq), ..QueueEvent::default() });
+            assert!(card.push(|_| Eqe { kind: EventType::Completion, data, ..Eqe::default() }));
+            let mut service = service.join().unwrap();
+            sometimes("it is read during the race", service.1 == 1);
+            drain(&mut service);
+            card.obey();
+            let disarmed = (generation == Generation::Tavor && cq == QP).then_some(cq);
+            assert_eq!((service.1, card.disarmed), (1, Vec::from_iter(disarmed)));
         });
     }
 }

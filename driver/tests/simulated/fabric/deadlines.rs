@@ -177,38 +177,40 @@ fn a_slow_application_has_until_the_timeout_and_a_dead_clients_request_expires()
 
 #[test]
 fn a_failing_card_wakes_every_waiter() {
-    let test = |fabric: &Fabric| {
-        let cards = Cards::open(fabric);
-        let (_client, (_server, mut connection)) = cards.dial();
-        let (mut listener, _) = listen::<Rc>(&cards.b);
-        let (_ignoring, address) = listen::<Rc>(&cards.a);
-        let for_ever = Duration::MAX;
-        let client = rc(&cards.b).dial_with(address, &ConnectOptions::new().timeout(for_ever));
-        fabric.advance(A_MOMENT);
+    process::leaving_nothing(|| {
+        let test = |fabric: &Fabric| {
+            let cards = Cards::open(fabric);
+            let (_client, (_server, mut connection)) = cards.dial();
+            let (mut listener, _) = listen::<Rc>(&cards.b);
+            let (_ignoring, address) = listen::<Rc>(&cards.a);
+            let for_ever = Duration::MAX;
+            let client = rc(&cards.b).dial_with(address, &ConnectOptions::new().timeout(for_ever));
+            fabric.advance(A_MOMENT);
 
-        Tap::new(fabric, |mad| Fate::lose_if(mad.header.class == Class::SubnetAdministration));
-        let (b, end) = (port(&cards.b), datagram_end(&cards.b));
-        std::thread::scope(|scope| {
-            let waiters = [
-                scope.spawn(|| listener.wait(for_ever).unwrap_err()),
-                scope.spawn(|| connection.wait_closed(for_ever).unwrap_err()),
-                scope.spawn(|| client.fails()),
-                scope.spawn(|| b.set_ip_address(IP_B, for_ever).unwrap_err()),
-                scope.spawn(|| b.path_record(GROUP, for_ever).unwrap_err()),
-                scope.spawn(move || end.rx.join(GROUP, for_ever).unwrap_err()),
-            ];
-            for _ in (0..1000).take_while(|_| counts(&cards.b).queries < 3) {
-                fabric.advance(A_MOMENT / 10);
-            }
-            card(fabric, 1).raise_fatal_error();
-            for error in waiters.map(|waiter| waiter.join().unwrap()) {
-                assert!(matches!(error, Error::DeviceFailed(_)), "{error}");
-            }
-        });
-        assert!(matches!(connection.disconnect(), Err(Error::DeviceFailed(_))));
-        assert!(matches!(b.listen::<Rc>(1), Err(Error::DeviceFailed(_))));
-    };
-    simulate(|builder| builder, test);
+            Tap::new(fabric, |mad| Fate::lose_if(mad.header.class == Class::SubnetAdministration));
+            let (b, end) = (port(&cards.b), datagram_end(&cards.b));
+            std::thread::scope(|scope| {
+                let waiters = [
+                    scope.spawn(|| listener.wait(for_ever).unwrap_err()),
+                    scope.spawn(|| connection.wait_closed(for_ever).unwrap_err()),
+                    scope.spawn(|| client.fails()),
+                    scope.spawn(|| b.set_ip_address(IP_B, for_ever).unwrap_err()),
+                    scope.spawn(|| b.path_record(GROUP, for_ever).unwrap_err()),
+                    scope.spawn(move || end.rx.join(GROUP, for_ever).unwrap_err()),
+                ];
+                for _ in (0..1000).take_while(|_| counts(&cards.b).queries < 3) {
+                    fabric.advance(A_MOMENT / 10);
+                }
+                card(fabric, 1).raise_fatal_error();
+                for error in waiters.map(|waiter| waiter.join().unwrap()) {
+                    assert!(matches!(error, Error::DeviceFailed(_)), "{error}");
+                }
+            });
+            assert!(matches!(connection.disconnect(), Err(Error::DeviceFailed(_))));
+            assert!(matches!(b.listen::<Rc>(1), Err(Error::DeviceFailed(_))));
+        };
+        simulate(|builder| builder, test);
+    });
 }
 
 #[test]

@@ -159,16 +159,18 @@ fn only_its_peer_can_end_a_connection_and_an_alternate_path_is_declined() {
 
 #[test]
 fn a_mad_that_firmware_chokes_on_costs_none_of_those_behind_it() {
-    stepped(|fabric| {
-        let cards = Cards::open(fabric);
-        let peer = Impostor::new(fabric, &cards);
-        let get = |class| Mad { header: header(class, 1, Method::Get, 1), data: [0; 232] };
-        // They gather while the service loop is not running.
-        peer.send(get(Class::Performance).as_bytes());
-        peer.send(get(Class::Baseboard).as_bytes());
-        port(&cards.b).counters().unwrap();
-        card(fabric, 1).fail_command(Opcode::MAD_IFC, Status::BadParameter);
-        assert_eq!(peer.hear().unwrap().header.class, Class::Baseboard);
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let cards = Cards::open(fabric);
+            let peer = Impostor::new(fabric, &cards);
+            let get = |class| Mad { header: header(class, 1, Method::Get, 1), data: [0; 232] };
+            // They gather while the service loop is not running.
+            peer.send(get(Class::Performance).as_bytes());
+            peer.send(get(Class::Baseboard).as_bytes());
+            port(&cards.b).counters().unwrap();
+            card(fabric, 1).fail_command(Opcode::MAD_IFC, Status::BadParameter);
+            assert_eq!(peer.hear().unwrap().header.class, Class::Baseboard);
+        });
     });
 }
 
