@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use mthca::host::PciAddress;
+use mthca::host::{Finding, Host, PciAddress, Subject, Verdict};
 use mthca::sim::{self, Fabric};
 use mthca::{Device, OpenOptions};
 
@@ -13,7 +13,7 @@ use crate::{Result, interrupt};
 #[derive(clap::Args)]
 pub struct Selection {
     /// A PCI address such as 03:00.0, sim[:MODEL] for two cabled, simulated cards, or unix:SOCKET
-    /// for one that `mthca sim` serves. Give it twice for two cards
+    /// for one that `mthca sim` serves. Give it twice for two cards. Opening a card resets it
     #[arg(long = "device", value_name = "DEV", default_value = "sim")]
     targets: Vec<Target>,
     /// Use the interrupt line even if MSI-X would work
@@ -43,8 +43,11 @@ impl FromStr for Target {
         match text.strip_prefix("sim:") {
             Some(model) => model.parse().map(Self::Simulated).map_err(|error| format!("{error}")),
             None if text == "sim" => Ok(Self::Simulated(sim::Model::Sinai)),
+            None if text == "unix:" => Err("the socket's path must follow unix:".into()),
             None if text.starts_with("unix:") => Ok(Self::Served(text.to_owned())),
-            None => text.parse().map(Self::Pci).map_err(|error| format!("{error}")),
+            None => text.parse().map(Self::Pci).map_err(|error| {
+                format!("{error}; a simulated card is sim[:MODEL] or unix:SOCKET")
+            }),
         }
     }
 }
@@ -66,6 +69,23 @@ impl Target {
             Self::Pci(_) | Self::Served(_) => Cards::real(&[self], options),
             Self::Simulated(model) => Cards::simulate(&[*model], options, None),
         }
+    }
+
+    fn open(&self, options: &OpenOptions) -> Result<Device> {
+        options.open(&self.to_string()).map_err(|error| {
+            let owner = matches!(error, mthca::Error::Busy).then(|| self.owner()).flatten();
+            let owner = owner.map(|finding| format!(": {finding}")).unwrap_or_default();
+            format!("cannot open {self}: {error}{owner}").into()
+        })
+    }
+
+    /// What `doctor` says of a card that is in use.
+    fn owner(&self) -> Option<Finding> {
+        let Self::Pci(address) = self else { return None };
+        let findings = Host::new().card(*address).ok()?.check();
+        findings
+            .into_iter()
+            .find(|it| (it.subject, it.verdict) == (Subject::InUse, Verdict::Failed))
     }
 }
 
@@ -108,10 +128,7 @@ impl Cards {
     fn real(targets: &[&Target], options: &OpenOptions) -> Result<Self> {
         interrupt::catch()?;
         let names: Vec<String> = targets.iter().map(ToString::to_string).collect();
-        let open = |address: &String| {
-            options.open(address).map_err(|error| format!("cannot open {address}: {error}").into())
-        };
-        let devices = names.iter().map(open).collect::<Result<_>>()?;
+        let devices = targets.iter().map(|target| target.open(options)).collect::<Result<_>>()?;
         Ok(Self { devices, names, fabric: None })
     }
 

@@ -71,7 +71,7 @@ impl Args {
         Ok(json!({
             "device": target.to_string(),
             "simulated": card.is_none(),
-            "reset": reason_not_to_open.is_none(),
+            "opened": identity.is_some(),
             "passed": list.count(Verdict::Failed) == 0,
             "info": identity,
             "checks": list.to_json(),
@@ -120,9 +120,13 @@ fn check_firmware(target: &Target, info: &DeviceInfo) -> Check {
     if version >= latest {
         return Verdict::Passed.on("firmware", format!("{version}, on board {board}"));
     }
-    Verdict::Warning.on("firmware", format!("{version} is older than {latest}")).with_remedy(
-        format!("get the image for board {board}; sudo mstflint -d {target} -i IMAGE burn"),
-    )
+    let warning = Verdict::Warning.on("firmware", format!("{version} is older than {latest}"));
+    warning.with_remedy(match target {
+        Target::Pci(address) => {
+            format!("get the image for board {board}; sudo mstflint -d {address} -i IMAGE burn")
+        }
+        _ => "run mthca sim without --firmware".into(),
+    })
 }
 
 fn check_port(target: &Target, number: u8, port: &PortInfo) -> Vec<Check> {

@@ -113,7 +113,8 @@ fn main() -> ExitCode {
 
 fn log_to_stderr() {
     let wanted = std::env::var("RUST_LOG").ok().filter(|text| !text.is_empty());
-    let filter: Option<Targets> = wanted.and_then(|text| text.parse().ok());
+    let ignore = |error: &_| output::remark(format!("mthca: RUST_LOG is ignored: {error}"));
+    let filter = wanted.and_then(|text| text.parse::<Targets>().inspect_err(ignore).ok());
     // vfio-ioctls warns of each kind of interrupt that a card lacks.
     let quiet = Targets::new()
         .with_default(LevelFilter::WARN)

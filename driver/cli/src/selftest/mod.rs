@@ -74,7 +74,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn test(device: &Device, port: u8, list: &mut Checklist) -> Result<()> {
-    let (port, card) = (device.port(port)?, device.info());
+    let port = match device.port(port) {
+        Ok(port) => port,
+        Err(error) => return Ok(list.add(Verdict::Failed.on("opening", error))?),
+    };
+    let card = device.info();
     let identity = format!(
         "{} ({}), firmware {}, board {}; a test interrupt came by {}",
         card.model.part_number(),

@@ -39,6 +39,8 @@ fn logs_go_to_stderr_and_follow_rust_log() {
         assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["simulated"], true);
         assert_eq!(!output.stderr.is_empty(), has_logs, "{filter}: {output:?}");
     }
+    let output = mthca("info").env("RUST_LOG", "mthca=loud").output().unwrap();
+    assert!(output.status.success() && output.stderr.starts_with(b"mthca: RUST_LOG is ignored"));
 }
 
 #[test]

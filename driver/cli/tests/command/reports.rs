@@ -166,6 +166,8 @@ fn mistakes_are_errors_that_name_the_cause() {
         ("info --device ffffffff:ff:1f.7", "there is no PCI device at ffffffff:ff:1f.7"),
         ("pingpong --device ffffffff:ff:1f.7 127.0.0.1", "there is no PCI device"),
         ("info --device eth0", "is not a PCI address"),
+        ("info --device /tmp/a.sock", "unix:SOCKET"),
+        ("info --device unix:", "path must follow"),
         ("info --device sim:connectx", "sinai"),
         ("info --device sim --device ffffffff:ff:1f.7", "cannot be cabled"),
         ("info --device sim --device sim --device sim", "at most twice"),

@@ -111,7 +111,7 @@ fn doctor_gives_each_cause_and_its_remedy_and_fails_only_for_obstacles() {
     let machine = Machine::with_card_on("vfio-pci");
     machine.write("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "0");
     let card = &report(on(&machine, "doctor --json"), 0)["cards"][0];
-    assert_eq!((names_with("warning", card), &card["reset"]), (vec!["huge pages"], &json!(false)));
+    assert_eq!((names_with("warning", card), &card["opened"]), (vec!["huge pages"], &json!(false)));
 
     machine.write("proc/self/limits", "Max locked memory   65536   65536   bytes");
     machine.link("proc/812/fd/5", "/dev/vfio/7".into());
@@ -144,6 +144,8 @@ fn the_self_test_passes_on_every_model_with_no_cable() {
             assert_eq!(report["info"]["ports"][last_port - 1]["state"], "down");
         }
     }
+    let report = report(mthca("selftest --device sim --ib-port 2 --json").output().unwrap(), 1);
+    assert_eq!(names_with("failed", &report), ["opening"]);
     let text = stdout(mthca("selftest --device sim").output().unwrap(), 0);
     assert!(text.starts_with("Self-test of sim:sinai, simulated, not hardware; mthca "), "{text}");
     assert!(text.ends_with("\n20 passed, 0 with a warning, 0 failed, 0 skipped\n"), "{text}");
