@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use mthca::host::{Finding, Host, PciAddress, Subject, Verdict};
+use mthca::host::PciAddress;
 use mthca::sim::{self, Fabric};
 use mthca::{Device, OpenOptions};
 
@@ -72,20 +72,9 @@ impl Target {
     }
 
     fn open(&self, options: &OpenOptions) -> Result<Device> {
-        options.open(&self.to_string()).map_err(|error| {
-            let owner = matches!(error, mthca::Error::Busy).then(|| self.owner()).flatten();
-            let owner = owner.map(|finding| format!(": {finding}")).unwrap_or_default();
-            format!("cannot open {self}: {error}{owner}").into()
-        })
-    }
-
-    /// What `doctor` says of a card that is in use.
-    fn owner(&self) -> Option<Finding> {
-        let Self::Pci(address) = self else { return None };
-        let findings = Host::new().card(*address).ok()?.check();
-        findings
-            .into_iter()
-            .find(|it| (it.subject, it.verdict) == (Subject::InUse, Verdict::Failed))
+        Ok(options
+            .open(&self.to_string())
+            .map_err(|error| format!("cannot open {self}: {error}"))?)
     }
 }
 

@@ -55,9 +55,10 @@ pub enum Error {
     /// The user is neither in `/etc/passwd` nor a number.
     #[error("there is no user {0:?} in /etc/passwd; one from elsewhere goes by number")]
     NoSuchUser(String),
-    /// The card is open already, in this process or another.
-    #[error("the card is already open, in this process or another")]
-    Busy,
+    /// The card is open already, in this process or another. The finding names it, if it can be seen.
+    #[error("the card is already open, in this process or another{}", owner_hint(owner.as_deref()))]
+    #[non_exhaustive]
+    Busy { owner: Option<Box<Finding>> },
     /// Nothing serves a card at the socket.
     #[error("no card is served at {}: {cause}; `mthca sim` serves one", socket.display())]
     #[non_exhaustive]
@@ -255,6 +256,10 @@ impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
     fn from(refused: Refused<T, E>) -> Self {
         refused.error.into()
     }
+}
+
+fn owner_hint(owner: Option<&Finding>) -> String {
+    owner.map_or_else(String::new, |finding| format!(": {finding}"))
 }
 
 fn memlock_hint(limit: Option<u64>) -> String {

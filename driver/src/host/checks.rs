@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use super::{Card, Finding, Host, Subject, VFIO_PCI};
+use super::{Card, Finding, Host, Subject, VFIO_PCI, Verdict};
 use crate::error::{Error, Result};
 
 /// The most that opening a card pins with the default options, in KiB.
@@ -44,7 +44,11 @@ impl Card {
             Error::Pin { cause, .. } if cause.kind() == ErrorKind::OutOfMemory => {
                 vec![self.host.check_locked_memory()]
             }
-            Error::Busy if self.sharing().is_some() => Vec::from_iter(self.check_use()),
+            Error::Busy { .. } if self.sharing().is_some() => Vec::from_iter(self.check_use()),
+            Error::Busy { .. } => {
+                let owner = self.check_use().filter(|found| found.verdict == Verdict::Failed);
+                return Error::Busy { owner: owner.map(Box::new) };
+            }
             Error::System { .. } => {
                 let is_suspect = |finding: &Finding| {
                     !matches!(finding.subject, Subject::LockedMemory | Subject::InUse)

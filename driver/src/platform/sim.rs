@@ -20,7 +20,9 @@ pub struct Simulated(Arc<Function>);
 
 impl Simulated {
     pub fn open(card: &Card) -> Result<Self> {
-        card.attach().map(|function| Self(Arc::new(function))).map_err(|_| Error::Busy)
+        card.attach()
+            .map(|function| Self(Arc::new(function)))
+            .map_err(|_| Error::Busy { owner: None })
     }
 }
 

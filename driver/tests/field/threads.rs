@@ -162,7 +162,10 @@ fn a_card_that_crashes_while_it_is_being_closed_is_reported_once_and_opens_again
                 ));
             });
             // A handle is left, so nobody can open it half-way.
-            assert!(matches!(with_manager().open_simulated(&card(fabric, 0)), Err(Error::Busy)));
+            assert!(matches!(
+                with_manager().open_simulated(&card(fabric, 0)),
+                Err(Error::Busy { .. })
+            ));
             let is_fatal = |event: &Event| matches!(event, Event::DeviceFailed(_));
             assert_eq!(std::iter::from_fn(|| events.wait(A_WHILE)).filter(is_fatal).count(), 1);
 

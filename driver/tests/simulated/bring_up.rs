@@ -21,7 +21,10 @@ fn a_second_open_fails_and_leaves_the_first_alone() {
     stepped(|fabric| {
         let (mut a, mut b) = Cards::open(fabric).connect();
         // The devices are dropped, but the queues keep the cards open.
-        assert!(matches!(OpenOptions::new().open_simulated(&card(fabric, 0)), Err(Error::Busy)));
+        assert!(matches!(
+            OpenOptions::new().open_simulated(&card(fabric, 0)),
+            Err(Error::Busy { .. })
+        ));
         b.post_receive(8, 1);
         a.tx.send_inline(b"alive", 2).unwrap();
         assert_eq!(bytes(&b.succeeds(1)), b"alive");

@@ -102,7 +102,7 @@ fn a_busy_card_is_refused_and_a_killed_owner_leaves_it_ready() {
     let simulator = Simulator::start(Model::Sinai);
     let mut owner = simulator.run(0, "sm");
     assert!(owner.line().starts_with("Simulated"));
-    assert!(matches!(Device::open(&simulator.cards[0]), Err(Error::Busy)));
+    assert!(matches!(Device::open(&simulator.cards[0]), Err(Error::Busy { .. })));
     assert!(owner.0.try_wait().unwrap().is_none());
     drop(owner);
     simulator.ping();
@@ -114,7 +114,7 @@ fn private_memory_is_refused_and_comes_back() {
     let simulator = Simulator::start(Model::Arbel);
     let device = Device::open(&simulator.cards[0]).unwrap();
     assert!(device.info().simulated);
-    assert!(matches!(Device::open(&simulator.cards[0]), Err(Error::Busy)));
+    assert!(matches!(Device::open(&simulator.cards[0]), Err(Error::Busy { .. })));
     let pd = device.protection_domain().unwrap();
 
     let refused = pd.register(b"mine".to_vec()).unwrap_err();

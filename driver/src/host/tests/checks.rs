@@ -68,9 +68,10 @@ fn a_bridges_hot_plug_driver_is_in_the_way_only_of_newer_kernels() {
 fn a_second_card_in_the_group_is_named_as_why_the_first_is_busy() {
     let machine = Machine::with_card_on("vfio-pci");
     open_in_a_process(&machine);
-    assert!(matches!(card(&machine).explain(Error::Busy), Error::Busy));
+    let alone = card(&machine).explain(Error::Busy { owner: None });
+    assert!(matches!(alone, Error::Busy { .. }) && alone.to_string().contains("process 812 (kv)"));
     machine.plug("0000:04:00.0", ["0x15b3", "0x5a44", "0x0c0600"], "vfio-pci");
-    let text = opening(&machine, Error::Busy);
+    let text = opening(&machine, Error::Busy { owner: None });
     assert!(text.contains("with 0000:04:00.0") && text.contains("812 (kv) has one"), "{text}");
     machine.remove("proc/812");
     assert!(trouble(&machine, Subject::Group, Verdict::Warning).contains("one can be open"));

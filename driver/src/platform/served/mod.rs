@@ -47,7 +47,7 @@ pub struct Served {
 impl Served {
     pub fn open(socket: &Path) -> Result<Self> {
         Self::connect(socket).map_err(|cause| match cause.kind() {
-            io::ErrorKind::ResourceBusy => Error::Busy,
+            io::ErrorKind::ResourceBusy => Error::Busy { owner: None },
             _ => Error::NoServer { socket: socket.to_owned(), cause },
         })
     }

@@ -204,7 +204,7 @@ impl Platform for Vfio {
 
 fn explain(action: &'static str) -> impl FnOnce(VfioError) -> Error {
     move |error| match os_error(error) {
-        cause if cause.kind() == io::ErrorKind::ResourceBusy => Error::Busy,
+        cause if cause.kind() == io::ErrorKind::ResourceBusy => Error::Busy { owner: None },
         cause => Error::System { action, cause },
     }
 }
