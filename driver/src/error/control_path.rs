@@ -221,7 +221,7 @@ pub enum Error {
     /// A posted request failed.
     #[error(transparent)]
     Work(#[from] WorkError),
-    /// Likewise, with the request and its peer.
+    /// A posted request failed, and this names it and its peer.
     #[error(transparent)]
     Request(#[from] RequestError),
     /// Every buffer of a pool is in use.

@@ -129,7 +129,7 @@ pub struct RequestError {
     pub queue_pair: u32,
     /// If the card failed a request of a connected send queue: the LID that it was connected to.
     pub peer_lid: Option<u16>,
-    /// Likewise, the number of the peer's queue pair.
+    /// With `peer_lid`, the number of the peer's queue pair.
     pub peer_queue_pair: Option<u32>,
 }
 

@@ -75,7 +75,7 @@ impl Port {
         self.listen_with_backlog(service, DEFAULT_BACKLOG)
     }
 
-    /// Likewise, with room for `backlog` requests.
+    /// As [`listen`](Self::listen), with room for `backlog` requests.
     ///
     /// # Errors
     /// [`Error::ServiceInUse`], and [`Error::Invalid`] or [`Error::OverLimit`] for a backlog outside

@@ -41,7 +41,7 @@ impl ProtectionDomain {
         QueuePairBuilder::new(self, port, cq)
     }
 
-    /// Likewise, an unreliable connected one.
+    /// Begins an unreliable connected queue pair on `port`, whose requests complete on `cq`.
     ///
     /// ```
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -58,7 +58,7 @@ impl ProtectionDomain {
         QueuePairBuilder::new(self, port, cq)
     }
 
-    /// Likewise, one for datagrams.
+    /// Begins a datagram queue pair on `port`, whose requests complete on `cq`.
     pub fn ud_queue_pair(&self, port: &Port, cq: &CompletionQueue) -> QueuePairBuilder<Ud> {
         QueuePairBuilder::new(self, port, cq)
     }
