@@ -71,6 +71,11 @@ stop_opensm() {
 	wait "$opensm" || true
 }
 
+# Has the simulator give it a catastrophic error.
+crash_first_card() {
+	echo "crash the first card" >/dev/console
+}
+
 has_exited() {
 	! grep -qs '^State:.[^Z]' "/proc/$1/status"
 }

@@ -3,11 +3,14 @@
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use mthca_sim::{Fabric, Model, Server, Transactions, Violation};
+use mthca_sim::{Card, Fabric, Model, Server, Transactions, Violation};
 use serde_json::{Value, json};
+use signal_hook::consts::SIGUSR1;
 
 use crate::interrupt;
 use crate::output::{remark, say};
@@ -17,7 +20,9 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mthca sim --card sinai:/tmp/a.sock --card tavor:/tmp/b.sock
-  mthca info --device unix:/tmp/a.sock                          in another shell")]
+  mthca info --device unix:/tmp/a.sock                          in another shell
+
+SIGUSR1 gives the first card a catastrophic error, which lasts until it is opened again.")]
 pub struct Args {
     /// A card and the socket to serve it on. Two cards are cabled port 1 to port 1, and more to a
     /// 24-port switch
@@ -92,6 +97,8 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     }
     let fabric = builder.build()?;
     interrupt::catch()?;
+    let must_crash = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGUSR1, Arc::clone(&must_crash))?;
     let cards = (0..).map_while(|index| fabric.card(index)).zip(&args.cards);
     let _servers: Vec<Server> =
         cards.map(|(card, (_, socket))| Server::start(card, socket)).collect::<io::Result<_>>()?;
@@ -111,6 +118,9 @@ pub fn run(args: &Args) -> Result<ExitCode, Box<dyn Error>> {
     while !stopping {
         thread::sleep(REPORT_INTERVAL);
         stopping = interrupt::has_come();
+        if must_crash.swap(false, Ordering::Relaxed) {
+            fabric.card(0).inspect(Card::raise_fatal_error);
+        }
         for violation in fabric.violations().iter().skip(reported) {
             remark(format!("violation: {violation}"));
             reported += 1;

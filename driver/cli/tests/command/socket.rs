@@ -98,6 +98,17 @@ fn perf_measures_between_two_processes() {
 }
 
 #[test]
+fn a_signal_crashes_the_first_card_until_it_is_opened_again() {
+    let simulator = Simulator::start(Model::Sinai);
+    let mut events = Device::open(&simulator.cards[0]).unwrap().events().unwrap();
+    simulator.process.signal(Signal::USR1);
+    assert_eq!(events.wait(TIMEOUT), Some(Event::DeviceFailed(Fault::Catastrophic(1))));
+    drop(events);
+    simulator.ping();
+    simulator.stop();
+}
+
+#[test]
 fn a_busy_card_is_refused_and_a_killed_owner_leaves_it_ready() {
     let simulator = Simulator::start(Model::Sinai);
     let mut owner = simulator.run(0, "sm");
