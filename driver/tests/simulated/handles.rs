@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mthca::sim::{Fabric, Model, Usage};
-use mthca::{BufferPool, Inline, Path, Rc, RemoteAddress, Service, access};
+use mthca::{BufferPool, Device, Inline, OpenOptions, Path, Rc, RemoteAddress, Service, access};
 
 use crate::support::channels::{self, Side, free_buffers};
 use crate::support::dialing::*;
@@ -164,34 +164,43 @@ fn a_forgotten_handle_leaks_and_frees_nothing_that_the_card_can_reach() {
     }
 }
 
-/// Drops a half-built queue pair, its device and all that it names in one of their 5,040 orders.
-fn drop_in_order(fabric: &Fabric, mut order: usize) {
-    let device = mthca::OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
-    let (pd, port) = (device.protection_domain().unwrap(), port(&device));
+/// A half-built queue pair and all that it names.
+fn half_built(device: &Device) -> Vec<Handle> {
+    let (pd, port) = (device.protection_domain().unwrap(), port(device));
     let (cq, mut srq) =
         (device.completion_queue(128).unwrap(), pd.rc_shared_receive_queue(1, 1).unwrap());
     let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build().unwrap();
     srq.post(pd.buffer(1).unwrap(), 0).unwrap();
     let region = pd.region(1, access::Write).unwrap();
     let address_handle = pd.address_handle(&port, &Path::to(1)).unwrap();
-    drop(port);
-    let mut handles: Vec<Handle> = handles![device, pd, cq, srq, qp, region, address_handle];
-    for left in (1..=7).rev() {
+    handles![pd, cq, srq, qp, region, address_handle]
+}
+
+/// `order` numbers the permutations.
+fn drop_in_order(mut handles: Vec<Handle>, mut order: usize) {
+    for left in (1..=handles.len()).rev() {
         handles.remove(order % left);
         order /= left;
     }
+}
+
+fn close_in_order(fabric: &Fabric, order: usize) {
+    let device = OpenOptions::new().open_simulated(&card(fabric, 0)).unwrap();
+    let mut handles = half_built(&device);
+    handles.extend(handles![device]);
+    drop_in_order(handles, order);
     assert_eq!(card(fabric, 0).usage(), Usage::default());
 }
 
 #[test]
 fn the_device_goes_before_or_after_any_of_its_objects() {
-    stepped(|fabric| (0..5040).step_by(101).for_each(|order| drop_in_order(fabric, order)));
+    stepped(|fabric| (0..5040).step_by(101).for_each(|order| close_in_order(fabric, order)));
 }
 
 #[test]
 #[ignore = "it opens a card 5,040 times on each model"]
 fn the_device_and_its_objects_go_in_every_order() {
-    stepped(|fabric| (0..5040).for_each(|order| drop_in_order(fabric, order)));
+    stepped(|fabric| (0..5040).for_each(|order| close_in_order(fabric, order)));
 }
 
 #[test]
@@ -207,19 +216,8 @@ fn a_half_built_queue_pair_and_all_that_it_names_go_in_every_order() {
             )
         };
         let before = objects(card(fabric, 0).usage());
-        for mut order in 0..720 {
-            let (pd, port) = (device.protection_domain().unwrap(), port(&device));
-            let (cq, mut srq) =
-                (device.completion_queue(128).unwrap(), pd.rc_shared_receive_queue(1, 1).unwrap());
-            let qp = pd.rc_queue_pair(&port, &cq).shared_receive_queue(&srq).build().unwrap();
-            srq.post(pd.buffer(1).unwrap(), 0).unwrap();
-            let region = pd.region(1, access::Write).unwrap();
-            let address_handle = pd.address_handle(&port, &Path::to(1)).unwrap();
-            let mut handles: Vec<Handle> = handles![pd, cq, srq, qp, region, address_handle];
-            for left in (1..=6).rev() {
-                handles.remove(order % left);
-                order /= left;
-            }
+        for order in 0..720 {
+            drop_in_order(half_built(&device), order);
             assert_eq!(objects(card(fabric, 0).usage()), before);
         }
     });
