@@ -12,22 +12,24 @@ use crate::support::*;
 
 #[test]
 fn a_cut_link_fails_the_first_transfer_and_aborts_the_rest() {
-    stepped(|fabric| {
-        let (mut a, b) = Cards::open(fabric).channels(cramped);
-        let region = b.pd.region(4000, access::ReadWrite).unwrap();
-        let (place, mut pool) = (region.descriptor(), a.pd.buffer_pool(9, 4000).unwrap());
-        fabric.set_cable(0, 1, false).unwrap();
-        for _ in 0..3 {
-            a.channel.read(pool.take().unwrap(), &place, 0).detach().unwrap();
-            a.channel.write(pool.take().unwrap(), &place, 0).detach().unwrap();
-            a.channel.send(pool.take().unwrap()).detach().unwrap();
-        }
-        assert_eq!(a.failure().error, TransferError::Failed(WorkError::RetryExceeded));
-        let aborted = TransferError::Aborted(WorkError::RetryExceeded);
-        (0..8).for_each(|_| assert_eq!(a.failure().error, aborted));
-        assert_eq!(a.channel.receive().wait(TIMEOUT), Err(aborted));
-        assert!(aborted.ends_channel() && !TransferError::TimedOut.ends_channel());
-        assert_eq!(free_buffers(&mut pool), 9);
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let (mut a, b) = Cards::open(fabric).channels(cramped);
+            let region = b.pd.region(4000, access::ReadWrite).unwrap();
+            let (place, mut pool) = (region.descriptor(), a.pd.buffer_pool(9, 4000).unwrap());
+            fabric.set_cable(0, 1, false).unwrap();
+            for _ in 0..3 {
+                a.channel.read(pool.take().unwrap(), &place, 0).detach().unwrap();
+                a.channel.write(pool.take().unwrap(), &place, 0).detach().unwrap();
+                a.channel.send(pool.take().unwrap()).detach().unwrap();
+            }
+            assert_eq!(a.failure().error, TransferError::Failed(WorkError::RetryExceeded));
+            let aborted = TransferError::Aborted(WorkError::RetryExceeded);
+            (0..8).for_each(|_| assert_eq!(a.failure().error, aborted));
+            assert_eq!(a.channel.receive().wait(TIMEOUT), Err(aborted));
+            assert!(aborted.ends_channel() && !TransferError::TimedOut.ends_channel());
+            assert_eq!(free_buffers(&mut pool), 9);
+        });
     });
 }
 
@@ -57,77 +59,88 @@ fn a_failed_card_wakes_every_future_and_gives_every_buffer_back() {
 
 #[test]
 fn the_owner_of_revoked_memory_learns_that_its_connection_has_stopped() {
-    stepped(|fabric| {
-        let (mut a, mut b) = Cards::open(fabric).channels(|builder| builder);
-        let place = b.pd.region(8, access::Write).unwrap().descriptor();
-        a.channel.write(b"late", &place, 0).detach().unwrap();
-        assert_eq!(b.channel.receive().wait(TIMEOUT), Err(TransferError::Stopped));
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let (mut a, mut b) = Cards::open(fabric).channels(|builder| builder);
+            let place = b.pd.region(8, access::Write).unwrap().descriptor();
+            a.channel.write(b"late", &place, 0).detach().unwrap();
+            assert_eq!(b.channel.receive().wait(TIMEOUT), Err(TransferError::Stopped));
+        });
     });
 }
 
 #[test]
 fn a_peer_that_breaks_the_protocol_is_named_and_cut_off() {
-    const PART: u32 = 1 << 31;
-    const LAST: u32 = PART | 1 << 30;
-    // Each send's length and immediate data, the messages that count, and the complaint.
-    type Case = (&'static [(usize, Option<u32>)], usize, &'static str);
-    let cases: [Case; 8] = [
-        (&[(1, None)], 0, "no header"),
-        (&[(1, Some(LAST | 1 << 20))], 0, "an unknown header"),
-        (&[(0, Some(0))], 0, "an unknown header"),
-        (&[(1, Some(LAST)), (1, Some(LAST | 1))], 1, "credits that it did not owe"),
-        (&[(1, Some(LAST)); 4], 3, "more than it had credits for"),
-        (&[(100, Some(PART)), (51, Some(PART))], 0, "a message beyond our limit"),
-        (&[(0, Some(PART))], 0, "an empty part"),
-        (&[(101, Some(LAST))], 0, "a part beyond our limit"),
-    ];
-    stepped(|fabric| {
-        let cards = Cards::open(fabric);
-        let builder = cards.b.protection_domain().unwrap().channel(&port(&cards.b));
-        let mut listener = builder.receive_window(3, 100).message_len(150).listen(SERVICE).unwrap();
-        for (sends, messages, complaint) in cases {
-            let peer = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
-            let options =
-                ConnectOptions::new().private_data(b"mthca\x01\0\x04\0\0\x10\0\0\0\x10\0");
-            let connecting = peer.qp.start_connecting(address_of(&cards.b), &options).unwrap();
-            let mut channel = listener.wait(TIMEOUT).unwrap().unwrap();
-            let (mut tx, _rx, mut connection) = connecting.wait().unwrap();
-            assert_eq!(&connection.private_data()[..16], b"mthca\x01\0\x03\0\0\0\x64\0\0\0\x96");
-            for &(len, immediate) in sends {
-                let request = Request::send(peer.pd.buffer(len).unwrap(), 0);
-                tx.post(immediate.into_iter().fold(request, Request::immediate)).unwrap();
+    process::leaving_nothing(|| {
+        const PART: u32 = 1 << 31;
+        const LAST: u32 = PART | 1 << 30;
+        // Each send's length and immediate data, the messages that count, and the complaint.
+        type Case = (&'static [(usize, Option<u32>)], usize, &'static str);
+        let cases: [Case; 8] = [
+            (&[(1, None)], 0, "no header"),
+            (&[(1, Some(LAST | 1 << 20))], 0, "an unknown header"),
+            (&[(0, Some(0))], 0, "an unknown header"),
+            (&[(1, Some(LAST)), (1, Some(LAST | 1))], 1, "credits that it did not owe"),
+            (&[(1, Some(LAST)); 4], 3, "more than it had credits for"),
+            (&[(100, Some(PART)), (51, Some(PART))], 0, "a message beyond our limit"),
+            (&[(0, Some(PART))], 0, "an empty part"),
+            (&[(101, Some(LAST))], 0, "a part beyond our limit"),
+        ];
+        stepped(|fabric| {
+            let cards = Cards::open(fabric);
+            let builder = cards.b.protection_domain().unwrap().channel(&port(&cards.b));
+            let mut listener =
+                builder.receive_window(3, 100).message_len(150).listen(SERVICE).unwrap();
+            for (sends, messages, complaint) in cases {
+                let peer = Parts::new(&cards.a, |pd, port, cq| pd.rc_queue_pair(port, cq));
+                let options =
+                    ConnectOptions::new().private_data(b"mthca\x01\0\x04\0\0\x10\0\0\0\x10\0");
+                let connecting = peer.qp.start_connecting(address_of(&cards.b), &options).unwrap();
+                let mut channel = listener.wait(TIMEOUT).unwrap().unwrap();
+                let (mut tx, _rx, mut connection) = connecting.wait().unwrap();
+                assert_eq!(
+                    &connection.private_data()[..16],
+                    b"mthca\x01\0\x03\0\0\0\x64\0\0\0\x96"
+                );
+                for &(len, immediate) in sends {
+                    let request = Request::send(peer.pd.buffer(len).unwrap(), 0);
+                    tx.post(immediate.into_iter().fold(request, Request::immediate)).unwrap();
+                }
+                fabric.advance(A_WHILE);
+                (0..messages)
+                    .for_each(|_| assert_eq!(channel.receive().wait(TIMEOUT), Ok(Some(vec![0]))));
+                assert_eq!(channel.receive().wait(TIMEOUT), Err(TransferError::BadPeer(complaint)));
+                assert!(connection.wait_closed(TIMEOUT).unwrap());
             }
-            fabric.advance(A_WHILE);
-            (0..messages)
-                .for_each(|_| assert_eq!(channel.receive().wait(TIMEOUT), Ok(Some(vec![0]))));
-            assert_eq!(channel.receive().wait(TIMEOUT), Err(TransferError::BadPeer(complaint)));
-            assert!(connection.wait_closed(TIMEOUT).unwrap());
-        }
+        });
     });
 }
 
 #[test]
 #[allow(unsafe_code)]
 fn nothing_behind_a_part_with_an_impossible_completion_is_delivered() {
-    stepped(|fabric| {
-        let (mut a, mut b) = Cards::open(fabric).channels(cramped);
-        a.channel.send("whole").wait(TIMEOUT).unwrap();
-        a.channel.send(&[1; 701]).wait(TIMEOUT).unwrap();
-        fabric.advance(A_WHILE);
+    process::leaving_nothing(|| {
+        stepped(|fabric| {
+            let (mut a, mut b) = Cards::open(fabric).channels(cramped);
+            a.channel.send("whole").wait(TIMEOUT).unwrap();
+            a.channel.send(&[1; 701]).wait(TIMEOUT).unwrap();
+            fabric.advance(A_WHILE);
 
-        // The channel's is the one completion queue whose second entry is of a full part.
-        let (card, at) = (card(fabric, 1), (size_of::<Cqe>() + offset_of!(Cqe, byte_count)) as u64);
-        let mut keys = (0..4096).filter_map(|number| Some(card.cq_context(number)?.key.get()));
-        let key = keys.find(|&key| {
-            let mut len = [0; 4];
-            card.read_region(key, at, &mut len).is_ok() && len == 700u32.to_be_bytes()
+            // The channel's is the one completion queue whose second entry is of a full part.
+            let (card, at) =
+                (card(fabric, 1), (size_of::<Cqe>() + offset_of!(Cqe, byte_count)) as u64);
+            let mut keys = (0..4096).filter_map(|number| Some(card.cq_context(number)?.key.get()));
+            let key = keys.find(|&key| {
+                let mut len = [0; 4];
+                card.read_region(key, at, &mut len).is_ok() && len == 700u32.to_be_bytes()
+            });
+            // SAFETY: the entry is the card's to write, and nothing is polling meanwhile.
+            unsafe { card.write_region(key.unwrap(), at, &[0xff; 4]) }.unwrap();
+
+            assert_eq!(b.message(), b"whole");
+            let lie = TransferError::Aborted(WorkError::BadCompletion);
+            assert_eq!(b.channel.receive().wait(TIMEOUT), Err(lie));
         });
-        // SAFETY: the entry is the card's to write, and nothing is polling meanwhile.
-        unsafe { card.write_region(key.unwrap(), at, &[0xff; 4]) }.unwrap();
-
-        assert_eq!(b.message(), b"whole");
-        let lie = TransferError::Aborted(WorkError::BadCompletion);
-        assert_eq!(b.channel.receive().wait(TIMEOUT), Err(lie));
     });
 }
 
