@@ -314,6 +314,13 @@ fn cached_pages(rig: &Rig, count: usize) -> Costs {
             timed(info, || pages.cache.info());
         },
     ));
+    // The hits above are each the first use of an entry in a long while. These are of a working set
+    // that is in steady use.
+    (0..4 * count).for_each(|_| drop(pages.source(random.usize(cached.clone()))));
+    costs.extend(measure(["hit among hits"], |[hit]| {
+        let used = random.usize(cached.clone());
+        timed(hit, || pages.source(used));
+    }));
     costs
 }
 

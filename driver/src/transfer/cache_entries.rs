@@ -1,4 +1,4 @@
-//! The registration cache's entries, by address and in the order of eviction.
+//! The registration cache's entries, by address.
 //!
 //! Each entry counts its buffers. The count rises when the cache makes a buffer, and falls when the
 //! cache collects the buffer's drop from a [`DropQueue`]. So it may be too high for a while, but an
@@ -8,6 +8,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use mthca_abi::card::PAGE_SIZE;
+
+use super::cache_order::EvictionOrder;
 use crate::platform::Protection;
 use crate::ring::drop_queue::{DropCounter, DropQueue};
 use crate::verbs::{NewUserPages, UserPages};
@@ -26,15 +29,13 @@ pub struct CacheEntries {
     /// write, by their start addresses. No entry of a map contains another, so they are also in the
     /// order of their end addresses.
     maps: [BTreeMap<usize, usize>; 2],
-    /// The IDs of the entries that have no buffer, by their last use.
-    idle: BTreeMap<u64, usize>,
+    hints: Hints,
+    order: EvictionOrder,
     drops: DropQueue,
     /// The total size of all entries.
     bytes: usize,
-    /// The total size of the entries in `idle`.
+    /// The total size of the entries that have no buffer.
     idle_bytes: usize,
-    /// How many times an entry has been inserted or found.
-    uses: u64,
 }
 
 /// A registration.
@@ -45,8 +46,6 @@ struct Entry {
     addresses: Range<usize>,
     /// The index of its map.
     map: usize,
-    /// The value of [`CacheEntries::uses`] after this entry's last use.
-    last_used: u64,
     /// How many of its buffers are not yet known to have been dropped.
     buffers: usize,
     drops: Arc<DropCounter>,
@@ -59,6 +58,11 @@ struct EntryTable {
     free_ids: Vec<usize>,
 }
 
+/// For each page, modulo the table's size, the ID of the entry that last served a range which
+/// starts there. A hint may be stale. A right one spares a hit the search of a map, whose nodes are
+/// out of the processor's cache if there are many.
+struct Hints(Vec<u32>);
+
 fn map_for(protection: Protection) -> usize {
     match protection {
         Protection::ReadOnly => READ_ONLY,
@@ -70,19 +74,35 @@ impl CacheEntries {
     /// Finds a registration that covers `range` with at least the `needed` access, and makes it the
     /// most recently used. The caller must make exactly one buffer of it, which is counted here.
     pub fn acquire(&mut self, range: &Range<usize>, needed: Protection) -> Option<&UserPages> {
-        let maps = self.maps[map_for(needed)..].iter();
-        let mut nearest = maps.filter_map(|map| map.range(..=range.start).next_back());
-        let (_, &id) = nearest.find(|&(_, &id)| self.table.get(id).addresses.end >= range.end)?;
+        let id = self.find(range, map_for(needed))?;
         let entry = self.table.get_mut(id);
         if entry.buffers == 0 {
-            self.idle.remove(&entry.last_used);
             self.idle_bytes -= entry.addresses.len();
         }
-        self.uses += 1;
-        entry.last_used = self.uses;
+        self.order.touch(id);
         entry.buffers += 1;
         self.collect_drops(COLLECTED_PER_HIT);
         self.table.get(id).pages.as_ref()
+    }
+
+    /// The ID of an entry that covers `range`, and is in `least_map` or in one with more access.
+    fn find(&mut self, range: &Range<usize>, least_map: usize) -> Option<usize> {
+        let serves = |entry: &Entry| {
+            let Range { start, end } = entry.addresses;
+            entry.pages.is_some()
+                && entry.map >= least_map
+                && start <= range.start
+                && range.end <= end
+        };
+        let hinted = self.hints.get(range.start);
+        if self.table.slots.get(hinted).and_then(Option::as_ref).is_some_and(serves) {
+            return Some(hinted);
+        }
+        let maps = self.maps[least_map..].iter();
+        let mut nearest = maps.filter_map(|map| map.range(..=range.start).next_back());
+        let (_, &id) = nearest.find(|&(_, &id)| serves(self.table.get(id)))?;
+        self.hints.set(range.start, id);
+        Some(id)
     }
 
     /// Adds a registration of `range`. Call [`remove_covered`](Self::remove_covered) first. The
@@ -94,14 +114,16 @@ impl CacheEntries {
         pages: NewUserPages,
     ) -> &UserPages {
         let (map, start) = (map_for(protection), range.start);
-        self.uses += 1;
         self.bytes += range.len();
         let id = self.table.insert(|id| {
             let drops = self.drops.counter(id as u32);
             let pages = Some(pages.report_drops_to(Arc::clone(&drops)));
-            Entry { pages, addresses: range, map, last_used: self.uses, buffers: 1, drops }
+            Entry { pages, addresses: range, map, buffers: 1, drops }
         });
         self.maps[map].insert(start, id);
+        self.order.touch(id);
+        self.hints.grow_to(self.table.len());
+        self.hints.set(start, id);
         self.table.get(id).pages.as_ref().expect("a new entry has its pages")
     }
 
@@ -152,9 +174,8 @@ impl CacheEntries {
     /// Evicts the least recently used entry that is idle. Returns whether there was one.
     pub fn evict_one(&mut self) -> bool {
         self.collect_drops(usize::MAX);
-        let Some((_, &oldest)) = self.idle.first_key_value() else { return false };
-        self.remove(oldest);
-        true
+        let oldest = self.order.oldest_idle(|id| self.table.get(id).buffers == 0);
+        oldest.map(|id| self.remove(id)).is_some()
     }
 
     /// Takes the dropped buffers off the counts of at most `limit` entries.
@@ -170,7 +191,7 @@ impl CacheEntries {
                 continue;
             }
             if entry.pages.is_some() {
-                self.idle.insert(entry.last_used, id);
+                self.order.fall_idle(id);
                 self.idle_bytes += entry.addresses.len();
             } else {
                 self.forget(id);
@@ -182,16 +203,16 @@ impl CacheEntries {
     fn remove(&mut self, id: usize) {
         let entry = self.table.get_mut(id);
         self.maps[entry.map].remove(&entry.addresses.start);
+        self.order.remove(id);
         if entry.buffers > 0 {
             entry.pages = None;
         } else {
-            self.idle.remove(&entry.last_used);
             self.idle_bytes -= entry.addresses.len();
             self.forget(id);
         }
     }
 
-    /// Drops an entry that has no buffer and is in neither a map nor `idle`.
+    /// Drops an entry that has no buffer and is in neither a map nor `order`.
     fn forget(&mut self, id: usize) {
         let entry = self.table.remove(id);
         self.bytes -= entry.addresses.len();
@@ -224,5 +245,33 @@ impl EntryTable {
     fn remove(&mut self, id: usize) -> Entry {
         self.free_ids.push(id);
         self.slots[id].take().expect("an entry outlives every use of its ID")
+    }
+}
+
+impl Default for Hints {
+    fn default() -> Self {
+        Self(vec![0])
+    }
+}
+
+impl Hints {
+    fn index(&self, address: usize) -> usize {
+        (address / PAGE_SIZE) & (self.0.len() - 1)
+    }
+
+    fn get(&self, address: usize) -> usize {
+        self.0[self.index(address)] as usize
+    }
+
+    fn set(&mut self, address: usize, id: usize) {
+        let index = self.index(address);
+        self.0[index] = id as u32;
+    }
+
+    /// Doubles the table until it has `len` hints. Both halves get the old hints, so none is lost.
+    fn grow_to(&mut self, len: usize) {
+        while self.0.len() < len {
+            self.0.extend_from_within(..);
+        }
     }
 }

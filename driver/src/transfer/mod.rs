@@ -41,6 +41,7 @@
 mod builder;
 mod cache;
 mod cache_entries;
+mod cache_order;
 mod channel;
 mod credits;
 mod descriptor;
