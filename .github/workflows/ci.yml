@@ -18,12 +18,17 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, test, loom, api, package, bench, lab]
-        # These two run on Debian: the benchmark's peer is Debian's libmthca, and the lab builds its
-        # guest from the host's Debian mirror.
+        stage: [lint, test, loom, api, package, bench, compat, lab]
+        # These run on Debian: the benchmark's peer is Debian's libmthca, compat runs Debian's
+        # programs, and the lab builds its guest from the host's Debian mirror.
         include:
           - stage: bench
             container: rust:1.95-bookworm
+          - stage: compat
+            container:
+              image: rust:1.95-bookworm
+              # Each program runs in a network namespace of its own.
+              options: --cap-add SYS_ADMIN --cap-add NET_ADMIN
           - stage: lab
             container: rust:1.95-bookworm
     steps:
