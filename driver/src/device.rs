@@ -18,6 +18,8 @@ use crate::hca::{
 use crate::host::Host;
 #[cfg(feature = "vfio-user")]
 use crate::platform::served::Served;
+#[cfg(feature = "sim")]
+use crate::platform::sim::Simulated;
 use crate::platform::sync::lock;
 use crate::platform::vfio::Vfio;
 use crate::platform::{Interrupt, NumaPolicy, Platform};
@@ -169,6 +171,9 @@ impl OpenOptions {
     /// Opens the card at a PCI address such as `03:00.0`, which must be bound to vfio-pci. The
     /// reset takes a second.
     ///
+    /// With the `sim` feature, `switch:PATH` makes a new simulated card in this process, and cables
+    /// its port 1 to the switch that `mthca sim --switch PATH` runs.
+    ///
     /// With the `vfio-user` feature, `unix:PATH` opens the card that `mthca sim` serves at that
     /// socket. Such a card cannot reach the application's own memory, so registering that fails
     /// with [`Error::PrivateMemory`].
@@ -183,7 +188,21 @@ impl OpenOptions {
     /// | [`Error::System`] | The kernel refuses the CPU or the NUMA node that an option names. |
     /// | [`Error::ResetFailed`], [`Error::NoInterrupt`], [`Error::EndlessInterrupt`] | The card does not start. |
     /// | [`Error::NoServer`], [`Error::FeatureDisabled`] | `unix:PATH` cannot be reached. |
+    /// | [`Error::NoSwitch`], [`Error::FeatureDisabled`], [`Error::Exhausted`] | `switch:PATH` cannot be reached, or has no free port. |
     pub fn open(&self, address: &str) -> Result<Device> {
+        match address.strip_prefix("switch:").map(Path::new) {
+            #[cfg(feature = "sim")]
+            Some(socket) => {
+                return self.start(
+                    Arc::new(Simulated::on_switch(socket)?),
+                    Backing::Simulator,
+                    None,
+                );
+            }
+            #[cfg(not(feature = "sim"))]
+            Some(_) => return Err(crate::Error::FeatureDisabled("sim")),
+            None => {}
+        }
         match address.strip_prefix("unix:").map(Path::new) {
             #[cfg(feature = "vfio-user")]
             Some(socket) => {
@@ -206,7 +225,7 @@ impl OpenOptions {
     /// As for [`open`](Self::open).
     #[cfg(feature = "sim")]
     pub fn open_simulated(&self, card: &mthca_sim::Card) -> Result<Device> {
-        self.start(Arc::new(crate::platform::sim::Simulated::open(card)?), Backing::Simulator, None)
+        self.start(Arc::new(Simulated::open(card)?), Backing::Simulator, None)
     }
 
     /// Brings up a card that is attached to `numa_node`.
@@ -370,7 +389,6 @@ mod tests {
     use mthca_sim::{Fabric, Model};
 
     use super::*;
-    use crate::platform::sim::Simulated;
 
     /// No machine has node 1023, so the kernel refuses to prefer it.
     #[test]

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 use memmap2::MmapRaw;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::guarded;
 use crate::violation::Checked;
 
 /// Memory that the host may be using at the same time as the card, so no Rust reference to it is
@@ -19,7 +20,8 @@ use crate::violation::Checked;
 pub(crate) struct HostMemory {
     start: NonNull<u8>,
     len: usize,
-    _mapping: Option<Arc<MmapRaw>>,
+    /// `None` if the memory is borrowed.
+    mapping: Option<Arc<MmapRaw>>,
 }
 
 // SAFETY: both constructors establish that the memory is valid from any thread.
@@ -31,16 +33,17 @@ impl HostMemory {
     /// # Safety
     ///
     /// `len` bytes at `start` must stay readable, from any thread, while the result lives. They
-    /// must be writable too, unless nothing calls [`write`](Self::write).
+    /// must be writable too, unless nothing calls [`write`](Self::write). Pages that get only
+    /// guarded accesses may be unmapped, as long as nothing else is mapped in their place.
     pub unsafe fn borrowed(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, _mapping: None }
+        Self { start, len, mapping: None }
     }
 
     /// Part of a writable mapping, or `None` if the mapping is too short.
     pub fn within(mapping: Arc<MmapRaw>, offset: usize, len: usize) -> Option<Self> {
         let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(offset))?;
         let fits = offset.checked_add(len)? <= mapping.len();
-        fits.then_some(Self { start, len, _mapping: Some(mapping) })
+        fits.then_some(Self { start, len, mapping: Some(mapping) })
     }
 
     /// Allocates zeroed memory that the simulator owns.
@@ -105,6 +108,25 @@ impl HostMemory {
             }
             store_fragment(at, tail);
         }
+    }
+
+    /// Like [`read`](Self::read), but borrowed memory may have been unmapped.
+    fn read_guarded(&self, offset: usize, out: &mut [u8]) -> Checked {
+        if self.mapping.is_none() {
+            return guarded::read(self.at(offset, out.len()), out);
+        }
+        self.read(offset, out);
+        Ok(())
+    }
+
+    /// Like [`write`](Self::write), but borrowed memory may have been unmapped.
+    fn write_guarded(&self, offset: usize, data: &[u8]) -> Checked {
+        if self.mapping.is_none() {
+            // SAFETY: the range is in bounds, and whoever lent it answers for what is mapped there.
+            return unsafe { guarded::write(self.at(offset, data.len()), data) };
+        }
+        self.write(offset, data);
+        Ok(())
     }
 }
 
@@ -269,7 +291,7 @@ impl SimIommu {
         address: u64,
         len: usize,
         op: DmaOp,
-        mut visit: impl FnMut(&HostMemory, usize, Range<usize>),
+        mut visit: impl FnMut(&HostMemory, usize, Range<usize>) -> Checked,
     ) -> Checked {
         require!(self.bus_master, BusMasterOff, "DMA at {address:#x}");
         self.read_count.set(self.read_count.get() + u64::from(op == DmaOp::Read));
@@ -283,7 +305,7 @@ impl SimIommu {
             require!(mapping.allows(op), DmaFault, "bus address {at:#x} is read-only");
             let offset = (at - mapping.start) as usize;
             let share = (len - done).min(mapping.memory.len - offset);
-            visit(&mapping.memory, offset, done..done + share);
+            visit(&mapping.memory, offset, done..done + share)?;
             done += share;
         }
         Ok(())
@@ -296,7 +318,8 @@ impl SimIommu {
             return Ok(());
         }
         self.walk(address, out.len(), DmaOp::Read, |memory, at, part| {
-            memory.read(at, &mut out[part])
+            memory.read(at, &mut out[part]);
+            Ok(())
         })
     }
 
@@ -307,14 +330,40 @@ impl SimIommu {
             return Ok(());
         }
         self.walk(address, data.len(), DmaOp::Write, |memory, at, part| {
-            memory.write(at, &data[part])
+            memory.write(at, &data[part]);
+            Ok(())
         })
+    }
+
+    /// Like [`read`](Self::read), for memory that the application may have unmapped.
+    #[inline(never)]
+    pub fn read_guarded(&self, address: u64, out: &mut [u8]) -> Checked {
+        match self.lookup_fast(address, out.len(), DmaOp::Read) {
+            Some((memory, offset)) => memory.read_guarded(offset, out),
+            None => self.walk(address, out.len(), DmaOp::Read, |memory, at, part| {
+                memory.read_guarded(at, &mut out[part])
+            }),
+        }
+    }
+
+    /// Like [`write`](Self::write), for memory that the application may have unmapped.
+    #[inline(never)]
+    pub fn write_guarded(&self, address: u64, data: &[u8]) -> Checked {
+        match self.lookup_fast(address, data.len(), DmaOp::Write) {
+            Some((memory, offset)) => memory.write_guarded(offset, data),
+            None => self.walk(address, data.len(), DmaOp::Write, |memory, at, part| {
+                memory.write_guarded(at, &data[part])
+            }),
+        }
     }
 
     /// Where the byte at a bus address lies in this process, if it is mapped.
     pub fn host_address(&self, address: u64) -> Option<*const u8> {
         let mut found = None;
-        let visit = |memory: &HostMemory, at, _| found = Some(memory.at(at, 1).cast_const());
+        let visit = |memory: &HostMemory, at, _| {
+            found = Some(memory.at(at, 1).cast_const());
+            Ok(())
+        };
         self.uncounted(|| self.walk(address, 1, DmaOp::Read, visit)).ok().and(found)
     }
 

@@ -38,17 +38,21 @@ mod background;
 mod chip;
 mod dma;
 mod fabric;
+mod guarded;
 mod management;
 mod model;
 mod packet;
 mod reading;
 #[cfg(feature = "vfio-user")]
 mod server;
+mod socket;
 mod switch;
 
 pub use chip::faults::CardFault;
 #[doc(hidden)]
-pub use fabric::{Busy, Function, RegionError};
+pub use fabric::{
+    Busy, Function, PlugError, ProcessViolation, RegionError, SwitchOptions, SwitchServer,
+};
 pub use fabric::{
     CableError, Card, Fabric, FabricBuilder, Fate, PacketFaults, Transactions, Usage,
 };

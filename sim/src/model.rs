@@ -37,6 +37,17 @@ pub(crate) struct CardSpec {
 }
 
 impl CardSpec {
+    /// A card with the latest firmware, and no options.
+    pub fn of(model: Model) -> Self {
+        Self {
+            model,
+            firmware: model.info().firmware,
+            hidden_memory: false,
+            recovery_mode: false,
+            readings: Readings::default(),
+        }
+    }
+
     /// Whether the card is of the Tavor generation, which keeps its contexts in its own DDR. The
     /// others are mem-free.
     pub fn is_tavor(&self) -> bool {

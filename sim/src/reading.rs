@@ -103,6 +103,14 @@ impl Readings {
         Self(fastrand::Rng::with_seed(seed).u64(..))
     }
 
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     pub fn contains(self, reading: Reading) -> bool {
         self.0 >> reading as u32 & 1 != 0
     }

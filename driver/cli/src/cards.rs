@@ -10,11 +10,13 @@ use mthca::{Device, OpenOptions};
 
 use crate::{Result, signal};
 
+const SOCKET_PREFIXES: [&str; 2] = ["switch:", "unix:"];
+
 #[derive(clap::Args)]
 pub struct DeviceArgs {
-    /// A PCI address such as 03:00.0, sim[:MODEL] for two simulated cards on a cable, or
-    /// unix:SOCKET for a card that `mthca sim` serves. Give it twice for two cards. Opening a card
-    /// resets it
+    /// A PCI address such as 03:00.0, sim[:MODEL] for two simulated cards on a cable,
+    /// switch:SOCKET for a new card on the switch of `mthca sim`, or unix:SOCKET for a card that it
+    /// serves. Give it twice for two cards. Opening a card resets it
     #[arg(long = "device", value_name = "DEV", default_value = "sim")]
     specs: Vec<DeviceSpec>,
     /// Use the INTx interrupt line even if MSI-X would work
@@ -26,7 +28,8 @@ pub struct DeviceArgs {
 #[derive(Clone)]
 pub enum DeviceSpec {
     Pci(PciAddress),
-    /// A card that `mthca sim` serves. The text includes the `unix:` prefix.
+    /// A card that `mthca sim` serves, or a new card on its switch. The text includes the prefix,
+    /// `unix:` or `switch:`.
     Served(String),
     Simulated(sim::Model),
 }
@@ -48,10 +51,14 @@ impl FromStr for DeviceSpec {
         match text.strip_prefix("sim:") {
             Some(model) => model.parse().map(Self::Simulated).map_err(|error| format!("{error}")),
             None if text == "sim" => Ok(Self::Simulated(sim::Model::Sinai)),
-            None if text == "unix:" => Err("the socket's path must follow unix:".into()),
-            None if text.starts_with("unix:") => Ok(Self::Served(text.to_owned())),
+            None if SOCKET_PREFIXES.contains(&text) => {
+                Err(format!("the socket's path must follow {text}"))
+            }
+            None if SOCKET_PREFIXES.iter().any(|prefix| text.starts_with(prefix)) => {
+                Ok(Self::Served(text.to_owned()))
+            }
             None => text.parse().map(Self::Pci).map_err(|error| {
-                format!("{error}; a simulated card is sim[:MODEL] or unix:SOCKET")
+                format!("{error}; a simulated card is sim[:MODEL], switch:SOCKET or unix:SOCKET")
             }),
         }
     }
@@ -116,7 +123,7 @@ impl DeviceArgs {
                 [DeviceSpec::Served(_), DeviceSpec::Simulated(_)]
                 | [DeviceSpec::Simulated(_), DeviceSpec::Served(_)],
                 None,
-            ) => Err("a served card cannot be cabled to one in this process".into()),
+            ) => Err("a card of `mthca sim` cannot be cabled to sim[:MODEL]".into()),
             _ => Err("a real card cannot be cabled to a simulated one".into()),
         }
     }

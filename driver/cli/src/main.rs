@@ -15,16 +15,20 @@ mod pingpong;
 mod rendezvous;
 mod role;
 mod rping;
+mod run;
 mod selftest;
 mod signal;
 mod sim;
 mod sm;
+mod switch;
 
 use std::error::Error;
+use std::fmt::Display;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
@@ -42,6 +46,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
     version,
     after_help = "Examples:
   mthca pingpong                         between two simulated cards
+  mthca run -- ibv_devinfo               a libibverbs program, on a simulated card
   mthca list                             the real ones
   sudo mthca bind 03:00.0 --user $USER   take one from the kernel
   mthca selftest --device 03:00.0        test it, with no cable
@@ -77,8 +82,10 @@ enum Command {
     Events(events::Args),
     /// Run the subnet manager for a cable or one switch, until interrupted
     Sm(sm::Args),
-    /// Serve simulated cards over vfio-user, to other processes or to QEMU
+    /// Run a simulated switch for other processes, or serve simulated cards over vfio-user
     Sim(sim::Args),
+    /// Run a program that was built for libibverbs, on a card or on simulated ones
+    Run(run::Args),
 }
 
 fn main() -> ExitCode {
@@ -97,6 +104,7 @@ fn main() -> ExitCode {
         Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
         Command::Sim(args) => sim::run(args),
+        Command::Run(args) => run::run(args),
     };
     match outcome {
         Ok(code) => code,
@@ -111,6 +119,14 @@ fn main() -> ExitCode {
             if error.is::<Interrupted>() { INTERRUPTED.into() } else { ExitCode::FAILURE }
         }
     }
+}
+
+/// Ends the process as clap does for a command line that it cannot parse.
+fn refuse_usage(subcommand: &str, reason: impl Display) -> ! {
+    let mut cli = Cli::command();
+    cli.build();
+    let mut command = cli.find_subcommand(subcommand).unwrap_or(&cli).clone();
+    command.error(ErrorKind::ArgumentConflict, reason).exit()
 }
 
 fn log_to_stderr() {

@@ -6,6 +6,7 @@
 
 mod input;
 mod registers;
+mod switch;
 #[cfg(test)]
 mod tests;
 mod vfio_user;
@@ -14,6 +15,7 @@ mod wire;
 use mthca::transfer::{Descriptor, DescriptorError};
 
 pub use self::registers::registers;
+pub use self::switch::switch;
 pub use self::vfio_user::vfio_user;
 pub use self::wire::{mad, packet};
 

@@ -45,6 +45,11 @@ fn registers() {
 }
 
 #[test]
+fn switch_frames() {
+    feed(crate::switch, 60, 2000, noise);
+}
+
+#[test]
 fn vfio_user_messages() {
     feed(crate::vfio_user, 100, 1000, noise);
 }

@@ -67,6 +67,14 @@ pub enum Error {
         #[source]
         cause: io::Error,
     },
+    /// No simulated switch is at the socket.
+    #[error("no switch is at {}: {cause}; `mthca sim --switch SOCKET` starts one", socket.display())]
+    #[non_exhaustive]
+    NoSwitch {
+        socket: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
     /// The call needs a Cargo feature of this crate.
     #[error("this needs the `{0}` feature of the mthca crate; enable it in Cargo.toml")]
     FeatureDisabled(&'static str),

@@ -84,7 +84,8 @@ impl Error {
             | Self::NotInfiniHost { .. }
             | Self::RecoveryMode { .. }
             | Self::Setup(_)
-            | Self::NoServer { .. } => ErrorKind::Setup,
+            | Self::NoServer { .. }
+            | Self::NoSwitch { .. } => ErrorKind::Setup,
             Self::Busy { .. }
             | Self::InUse { .. }
             | Self::Outstanding { .. }
@@ -203,7 +204,8 @@ impl From<Error> for io::Error {
             (
                 Error::System { cause, .. }
                 | Error::Pin { cause, .. }
-                | Error::NoServer { cause, .. },
+                | Error::NoServer { cause, .. }
+                | Error::NoSwitch { cause, .. },
                 _,
             ) => cause.kind(),
             (Error::NoSuchDevice { .. }, _) => Io::NotFound,

@@ -4,13 +4,14 @@
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::registers::{BAR_REGISTERS, BAR_UAR};
-use mthca_sim::{Card, Function};
+use mthca_sim::{Card, Function, PlugError, SwitchServer};
 
 use super::mmio::Mmio;
 use super::{Deadline, Interrupt, Platform, Protection, ServiceHook, Signal, UarPage};
@@ -27,6 +28,20 @@ impl Simulated {
         let removal_request = Signal::new()?;
         function.set_request_interrupt(removal_request.duplicate()?);
         Ok(Self { function, removal_request })
+    }
+
+    /// Opens a new card, whose cable leads to the switch at `socket`.
+    pub fn on_switch(socket: &Path) -> Result<Self> {
+        let card = Card::on_switch(socket).map_err(|error| match error {
+            PlugError::NoSwitch(cause) => Error::NoSwitch { socket: socket.to_owned(), cause },
+            PlugError::Full => {
+                let (what, total) =
+                    ("ports of the simulated switch", SwitchServer::CAPACITY as u64);
+                Error::Exhausted { what, needed: 1, free: 0, total }
+            }
+            PlugError::System(cause) => Error::system("start a simulated card")(cause),
+        })?;
+        Self::open(&card)
     }
 }
 

@@ -15,6 +15,7 @@ pub mod played_peer;
 pub mod process;
 pub mod seed;
 pub mod streams;
+pub mod switch;
 pub mod system_calls;
 
 use std::os::fd::AsFd;

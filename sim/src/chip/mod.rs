@@ -92,6 +92,9 @@ pub(crate) struct ChipCore {
     pub faults: PlannedFaults,
     /// The network's time.
     pub now: Duration,
+    /// Whether the card's peers are in other processes, which may not be running when a packet
+    /// comes for them.
+    pub has_distant_peers: bool,
     ports: Vec<HwPort>,
     cqs: ObjectTable<HwCq>,
     eqs: ObjectTable<HwEq>,
@@ -164,6 +167,7 @@ impl Chip {
             breaches: Vec::new(),
             faults: PlannedFaults::default(),
             now: Duration::ZERO,
+            has_distant_peers: false,
             ports: (1..=spec.model_info().ports)
                 .map(|n| HwPort::new(spec.model, n, node_guid))
                 .collect(),
@@ -208,6 +212,7 @@ impl Chip {
         self.core.faults = old.core.faults;
         self.core.breaches = old.core.breaches;
         self.core.now = old.core.now;
+        self.core.has_distant_peers = old.core.has_distant_peers;
         self.core.memory.departures = old.core.memory.departures;
         self.core.memory.bus = old.core.memory.bus;
         self.core.memory.bus.ddr = None;

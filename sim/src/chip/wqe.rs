@@ -60,8 +60,9 @@ impl WqeSource {
             Some(bytes) => bytes,
             None => &mut largest.insert([0; MAX_WQE_SIZE])[..size],
         };
-        let access = TptAccess::LocalRead(self.pd);
-        memory.read(access, self.lkey, self.address(address), bytes).map_err(TptError::on_ring)?;
+        memory
+            .read_ring(self.pd, self.lkey, self.address(address), bytes)
+            .map_err(TptError::on_ring)?;
         parse(bytes)
     }
 

@@ -1,6 +1,7 @@
 //! The fabric's topology: which port is cabled to which.
 
 use crate::model::CardSpec;
+use crate::switch;
 
 /// Why a cable could not be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,6 +24,8 @@ pub enum CableError {
 pub(super) enum NodeId {
     Card(usize),
     SimSwitch,
+    /// A node in another process, behind the socket cable with this index.
+    Socket(usize),
 }
 
 /// Where a cable ends. Ports are numbered from 1.
@@ -74,6 +77,20 @@ impl Cables {
         Self::joining(
             (1..=ports).flat_map(with).enumerate().map(|(index, end)| [end, on_switch(index)]),
         )
+    }
+
+    /// Cables port 1 of the only card to a switch in another process.
+    pub fn to_socket() -> Self {
+        let socket = CableEnd { node: NodeId::Socket(0), port: 1 };
+        Self::joining([[CableEnd::on_card(0, 1), socket]].into_iter())
+    }
+
+    /// Cables the only card to the switch's port 1, and a socket to each of its other ports.
+    pub fn from_sockets() -> Self {
+        let sockets = (0..).map(|index| CableEnd { node: NodeId::Socket(index), port: 1 });
+        let cards = [CableEnd::on_card(0, 1)].into_iter().chain(sockets);
+        let ports = (1..=switch::PORTS).map(|port| CableEnd { node: NodeId::SimSwitch, port });
+        Self::joining(cards.zip(ports).map(Into::into))
     }
 
     /// The cable at a port of a card.

@@ -29,7 +29,8 @@ impl Capture {
     }
 
     /// Appends a packet. `sender` is the index of the card that sent it, or for the switch the
-    /// number of cards. That index, modulo 4, becomes the record's capture interface.
+    /// number of cards. Sockets follow the switch. That index, modulo 4, becomes the record's
+    /// capture interface.
     pub fn record(&mut self, time: Duration, sender: usize, packet: &[u8]) {
         if self.failure.is_none() {
             self.failure = self.write(time, sender, packet).err().map(|error| error.to_string());

@@ -201,7 +201,8 @@ impl Function {
     /// # Safety
     ///
     /// The memory must stay valid until it is unmapped or `self` is dropped. The card reads and
-    /// writes it from any thread, wherever the driver tells it to.
+    /// writes it from any thread, wherever the driver tells it to. Only data in a region whose
+    /// addresses are not its bus addresses may be unmapped sooner, if nothing takes its place.
     #[allow(unsafe_code, reason = "the contract is the caller's")]
     pub unsafe fn dma_map(&self, iova: u64, memory: NonNull<u8>, len: usize) -> io::Result<()> {
         // SAFETY: the caller keeps the memory valid for as long as it is mapped.
@@ -340,7 +341,8 @@ impl Function {
     /// called.
     ///
     /// In a stepped fabric the time passes for every card. Otherwise it passes for this card's
-    /// commands and reset alone.
+    /// commands and reset alone. A card on a switch in another process really sleeps, if its link
+    /// is up and it has no command to run.
     pub fn sleep(&self, duration: Duration) {
         self.card.fabric.runner.sleep(self.card.index, duration);
     }

@@ -8,6 +8,7 @@ mod function;
 mod host;
 mod pinning;
 mod runner;
+mod sockets;
 mod world;
 
 use std::path::PathBuf;
@@ -24,7 +25,9 @@ pub use self::faults::{Fate, PacketFaults};
 pub use self::function::Function;
 use self::host::{ADDRESS_BITS, HostConfig};
 use self::runner::{Runner, StopAt};
-use self::world::World;
+use self::sockets::ReaderThread;
+pub use self::sockets::{PlugError, ProcessViolation, SwitchOptions, SwitchServer};
+use self::world::{FIRST_GUID, World};
 use crate::model::CardSpec;
 use crate::reading::Readings;
 use crate::{Model, Reading, Violation, switch};
@@ -201,14 +204,12 @@ impl FabricBuilder {
             return invalid(format!("the cards need {needed} ports, and the switch has {ports}"));
         }
         let capture = self.pcap.as_deref().map(Capture::create).transpose()?;
-        let world = World::new(&specs, cables, self.seed, capture);
-        let runner = Arc::new(Runner::start(world, self.stepped)?);
+        let world = World::new(&specs, FIRST_GUID, cables, self.seed, capture);
         Ok(Fabric {
-            runner,
             host: self.host,
             plain_doorbells: self.plain_doorbells,
-            ignores_doorbells: Arc::default(),
             without_msix: self.without_msix,
+            ..Fabric::around(Runner::start(world, self.stepped)?)
         })
     }
 }
@@ -222,9 +223,23 @@ pub struct Fabric {
     plain_doorbells: bool,
     ignores_doorbells: Arc<AtomicBool>,
     without_msix: bool,
+    /// The thread that reads the card's cable, if that leads to a switch in another process.
+    _reader: Option<Arc<ReaderThread>>,
 }
 
 impl Fabric {
+    /// A fabric on a host with the default settings.
+    fn around(runner: Runner) -> Self {
+        Self {
+            runner: Arc::new(runner),
+            host: HostConfig::default(),
+            plain_doorbells: false,
+            ignores_doorbells: Arc::default(),
+            without_msix: false,
+            _reader: None,
+        }
+    }
+
     /// Starts to describe a fabric.
     pub fn builder() -> FabricBuilder {
         FabricBuilder::default()

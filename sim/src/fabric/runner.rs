@@ -96,6 +96,7 @@ impl RunState {
             self.set_now(now);
             self.run_round();
         }
+        self.sockets.flush();
         if self.is_busy() {
             self.idle_since = None;
             return wall;
@@ -283,16 +284,25 @@ impl Runner {
         }
     }
 
-    /// Moves a card's clock on, at no cost in wall time and without calling the service hooks.
+    /// Moves a card's clock on, without calling the service hooks. It costs no wall time, unless the
+    /// driver may be waiting for another process, whose time cannot be skipped.
     pub fn sleep(&self, card: usize, duration: Duration) {
-        self.operate(|state| {
+        let is_skipped = self.operate(|state| {
             if self.is_stepped() {
                 state.run_until(state.now + duration, StopAt::End);
+            } else if state.sockets.link_the_card()
+                && state.slots[card].chip.next_command_due(CommandFilter::All).is_none()
+            {
+                return false;
             } else {
                 lock_times(&state.slept)[card] += duration;
                 state.slots[card].clock += duration;
             }
+            true
         });
+        if !is_skipped {
+            thread::sleep(duration);
+        }
     }
 
     /// Lets time pass. A stepped fabric runs its cards and calls their service hooks meanwhile.

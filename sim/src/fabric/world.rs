@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::cables::{Cable, CableEnd, CableError, Cables, NodeId};
 use super::capture::Capture;
 use super::faults::{DelayedPacket, DelayedPackets, Fate, Interceptor};
+use super::sockets::SocketCables;
 use crate::Violation;
 use crate::chip::faults::flip_a_bit;
 use crate::chip::{Chip, CommandFilter};
@@ -16,11 +17,11 @@ use crate::model::CardSpec;
 use crate::packet::{Outbox, Packet, PortRoute};
 use crate::switch::SimSwitch;
 
-const MAX_VIOLATIONS: usize = 1000;
+pub(super) const MAX_VIOLATIONS: usize = 1000;
 /// The first card's node GUID, under Mellanox's OUI.
-const FIRST_GUID: u64 = 0x0002_c902_0000_0100;
+pub(super) const FIRST_GUID: u64 = 0x0002_c902_0000_0100;
 /// The distance from one card's node GUID to the next card's.
-const GUID_STEP: u64 = 0x100;
+pub(super) const GUID_STEP: u64 = 0x100;
 const SWITCH_GUID: u64 = 0x0002_c902_0001_0000;
 
 /// The network time that one round takes, which is how long waiting work is delayed.
@@ -56,13 +57,14 @@ pub(crate) struct PciSlot {
 pub(super) struct World {
     pub slots: Vec<PciSlot>,
     pub cables: Cables,
+    pub sockets: SocketCables,
     pub interceptor: Option<Interceptor>,
     pub capture: Option<Capture>,
     pub violations: Vec<Violation>,
     /// The network's time, which paces transport timers.
     pub now: Duration,
     /// The switch always exists, but is idle unless cables lead to it.
-    switch: SimSwitch,
+    pub switch: SimSwitch,
     /// Whether [`settle`](Self::settle) must train the links again. Only the host, a firmware
     /// command or a packet to the switch can change a link.
     pub links_may_change: bool,
@@ -74,10 +76,16 @@ pub(super) struct World {
 }
 
 impl World {
-    pub fn new(specs: &[CardSpec], cables: Cables, seed: u64, capture: Option<Capture>) -> Self {
+    pub fn new(
+        specs: &[CardSpec],
+        first_guid: u64,
+        cables: Cables,
+        seed: u64,
+        capture: Option<Capture>,
+    ) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let slot = |(&spec, index)| PciSlot {
-            chip: Chip::new(spec, FIRST_GUID + GUID_STEP * index, rng.u64(..)),
+            chip: Chip::new(spec, first_guid + GUID_STEP * index, rng.u64(..)),
             msix_eventfds: Vec::new(),
             intx_eventfd: None,
             intx_masked: false,
@@ -92,6 +100,7 @@ impl World {
         Self {
             slots: specs.iter().zip(0u64..).map(slot).collect(),
             cables,
+            sockets: SocketCables::default(),
             interceptor: None,
             capture,
             violations: Vec::new(),
@@ -111,7 +120,8 @@ impl World {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.switch.is_busy() || self.slots.iter().any(|slot| slot.chip.is_busy())
+        self.switch.is_busy()
+            || self.slots.iter().any(|slot| slot.chip.is_busy()) && !self.sockets.hold_the_card()
     }
 
     pub fn draw_round_time(&mut self) -> Duration {
@@ -126,7 +136,7 @@ impl World {
         consider(self.delayed.next_due());
         consider(self.switch.next_timer());
         for PciSlot { chip, clock, .. } in &self.slots {
-            consider(chip.next_timer());
+            consider(chip.next_timer().filter(|_| !self.sockets.hold_the_card()));
             if let Some(due) = chip.next_command_due(filter) {
                 command = command.min(due.saturating_sub(*clock));
             }
@@ -145,7 +155,9 @@ impl World {
             let slot = &mut self.slots[card];
             self.links_may_change |= slot.chip.next_command_due(CommandFilter::All).is_some();
             slot.chip.run_commands(slot.clock);
-            slot.chip.take_turn(&mut outbox);
+            if !self.sockets.hold_the_card() {
+                slot.chip.take_turn(&mut outbox);
+            }
             for (route, packet) in outbox.iter() {
                 let chip = &mut self.slots[card].chip;
                 if route.loopback {
@@ -195,17 +207,18 @@ impl World {
         Ok(())
     }
 
-    fn capture_packet(&mut self, from: CableEnd, packet: &[u8]) {
+    pub fn capture_packet(&mut self, from: CableEnd, packet: &[u8]) {
         let sender = match from.node {
             NodeId::Card(card) => card,
             NodeId::SimSwitch => self.slots.len(),
+            NodeId::Socket(index) => self.slots.len() + 1 + index,
         };
         if let Some(capture) = &mut self.capture {
             capture.record(self.now, sender, packet);
         }
     }
 
-    fn deliver(&mut self, CableEnd { node, port }: CableEnd, packet: &[u8]) {
+    pub fn deliver(&mut self, CableEnd { node, port }: CableEnd, packet: &[u8]) {
         match node {
             NodeId::Card(card) => {
                 self.slots[card].chip.receive(PortRoute { port, loopback: false }, packet);
@@ -222,20 +235,45 @@ impl World {
                 relayed.clear();
                 self.relayed = relayed;
             }
+            NodeId::Socket(index) => {
+                if let Some(cable) = self.sockets.get_mut(index) {
+                    cable.send_packet(packet);
+                }
+            }
         }
+    }
+
+    /// Notes what the port behind a socket has said of its training. The link follows at once, so
+    /// that it goes down even if the very next frame brings it up again.
+    pub fn hear_training(&mut self, socket: usize, is_training: bool) {
+        if let Some(cable) = self.sockets.get_mut(socket) {
+            cable.far_is_training = is_training;
+        }
+        self.links_may_change = true;
+        self.settle();
     }
 
     fn is_training(&self, CableEnd { node, port }: CableEnd) -> bool {
         match node {
             NodeId::Card(card) => self.slots[card].chip.is_training(port),
             NodeId::SimSwitch => self.switch.is_training(port),
+            NodeId::Socket(index) => {
+                self.sockets.get(index).is_some_and(|cable| cable.far_is_training)
+            }
         }
     }
 
-    fn set_link_up(&mut self, CableEnd { node, port }: CableEnd, up: bool) {
+    /// Brings the link up or down at one end of a cable.
+    fn set_link(&mut self, CableEnd { node, port }: CableEnd, up: bool, far_is_training: bool) {
         match node {
             NodeId::Card(card) => self.slots[card].chip.set_link_up(port, up),
             NodeId::SimSwitch => self.switch.set_link_up(port, up),
+            // The other process works out for itself whether the link is up.
+            NodeId::Socket(index) => {
+                if let Some(cable) = self.sockets.get_mut(index) {
+                    cable.tell_training(far_is_training);
+                }
+            }
         }
     }
 
@@ -244,8 +282,10 @@ impl World {
     fn train_link(&mut self, Cable { ends, plugged }: Cable) {
         // Two passes are needed, as a link that is to retrain must first go down at both ends.
         for _ in 0..2 {
-            let up = plugged && ends.iter().all(|&end| self.is_training(end));
-            ends.into_iter().for_each(|end| self.set_link_up(end, up));
+            let training = ends.map(|end| plugged && self.is_training(end));
+            let up = training == [true; 2];
+            self.set_link(ends[0], up, training[1]);
+            self.set_link(ends[1], up, training[0]);
             if up || !plugged {
                 break;
             }
@@ -267,6 +307,7 @@ impl World {
                 if self.violations.len() < MAX_VIOLATIONS {
                     let violation = Violation::new(index, breach);
                     log!(DEBUG, %violation);
+                    self.sockets.report(&violation);
                     self.violations.push(violation);
                 }
             }

@@ -118,6 +118,11 @@ impl ManagedPort {
         self.traps.unrepressed.retain(|trap| repress.header.tid != trap.tid);
     }
 
+    /// Lets the next trap leave at once, whenever the last one left.
+    pub fn end_trap_pause(&mut self) {
+        self.traps.quiet_until = Duration::ZERO;
+    }
+
     /// When the next trap is due, in the network's time.
     pub fn next_trap_due(&self) -> Option<Duration> {
         (!self.traps.unrepressed.is_empty()).then_some(self.traps.quiet_until)

@@ -88,6 +88,11 @@ impl<'a> Packet<'a> {
         Ok(packet)
     }
 
+    /// Parses a whole packet, and ignores its CRCs.
+    pub fn parse_unchecked(bytes: &'a [u8]) -> Result<Self, PacketError> {
+        Self::parse_body(bytes.split_last_chunk::<CRCS_SIZE>().ok_or(PacketError::Length)?.0)
+    }
+
     /// Parses a packet without its CRCs: from the LRH to the end of the padded payload.
     #[inline(always)]
     pub fn parse_body(body: &'a [u8]) -> Result<Self, PacketError> {

@@ -3,7 +3,6 @@
 //! The client gets the bare card. The quirks of vfio-pci, if any, come from the guest's kernel.
 
 mod busy;
-mod socket;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -29,7 +28,7 @@ use self::busy::Occupancy;
 use crate::chip::limits::MSIX_VECTORS;
 use crate::dma::{HostMemory, IommuProt};
 use crate::model::CardSpec;
-use crate::{Card, background};
+use crate::{Card, background, socket};
 
 const CONFIG_SIZE: u64 = 256;
 const EXPRESS_CONFIG_SIZE: u64 = 4096;

@@ -43,6 +43,9 @@ pub(crate) struct SimSwitch {
     tables: SwitchTables,
     /// The packets that port 0 has originated, which wait for the switch's next turn.
     outbox: Outbox,
+    /// Whether each change of a link is reported at once. Otherwise a trap waits for the subnet's
+    /// timeout after the last one, and a new card may wait a second for its subnet manager.
+    pub traps_at_once: bool,
 }
 
 impl SimSwitch {
@@ -61,7 +64,13 @@ impl SimSwitch {
         own.gid_prefix.set(DEFAULT_GID_PREFIX);
         own.capability_mask.set(CAPABILITIES.bits());
         own.subnet.set_guid_cap(1);
-        Self { guid, ports, tables: SwitchTables::new(), outbox: Outbox::default() }
+        Self {
+            guid,
+            ports,
+            tables: SwitchTables::new(),
+            outbox: Outbox::default(),
+            traps_at_once: false,
+        }
     }
 
     fn lid(&self) -> u16 {
@@ -81,6 +90,9 @@ impl SimSwitch {
             let details =
                 Trap128Details { switch_lid: self.lid().into(), ..Trap128Details::default() };
             self.ports[0].raise_trap(TrapNumber::LinkStateChange, transmute!(details));
+            if self.traps_at_once {
+                self.ports[0].end_trap_pause();
+            }
         }
     }
 

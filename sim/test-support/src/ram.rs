@@ -34,6 +34,14 @@ impl Ram {
         unsafe { self.function.dma_map(iova, start, len) }
     }
 
+    /// Takes these pages from the process, as `munmap` does, but keeps their addresses from being
+    /// used again. The card's mapping of them stays.
+    pub fn withdraw(&self, address: u64, len: usize) {
+        // SAFETY: `at` checks the bounds, and no reference into the pages exists.
+        let status = unsafe { libc::mprotect(self.at(address, len).cast(), len, libc::PROT_NONE) };
+        assert_eq!(status, 0);
+    }
+
     fn at(&self, address: u64, len: usize) -> *mut u8 {
         let offset = (address - BASE) as usize;
         assert!(offset + len <= SIZE);

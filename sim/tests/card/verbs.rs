@@ -1,5 +1,5 @@
-//! What the Linux guest of `sim/lab` cannot exercise: memory windows, and packet loss under
-//! atomics, UC and path migration.
+//! What the Linux guest of `sim/lab` cannot exercise: memory windows, memory that has been unmapped,
+//! and packet loss under atomics, UC and path migration.
 
 use mthca_abi::card::Number;
 use mthca_abi::card::command::{Opcode, Status};
@@ -53,6 +53,23 @@ fn bind(node: &Node, tag: u32, region: u32, length: u64) -> u32 {
     let units: [[u8; 16]; 2] = transmute!(segment);
     node.post_send(WqeOpcode::BindMw, &units);
     key
+}
+
+#[test]
+fn registered_memory_that_the_process_has_lost_reads_as_zeros_and_swallows_writes() {
+    let node = Node::loopback();
+    node.withdraw(REGION + MIB, 4096);
+    let data = node.fill(DATA, 200);
+    // Half of each message lies in the page that has gone.
+    for (from, to) in [(DATA, MIB - 100), (MIB - 100, DATA)] {
+        node.post_send(
+            WqeOpcode::RdmaWrite,
+            &[raddr_segment(to, REGION_KEY), data_segment(from, 200)],
+        );
+        assert!(matches!(node.poll_results()[..], [Ok(_)]));
+    }
+    assert!(node.holds(DATA, &[&data[..100], &[0; 100]].concat()));
+    node.assert_clean();
 }
 
 #[test]

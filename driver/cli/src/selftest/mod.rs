@@ -23,7 +23,8 @@ use crate::{Result, info, signal};
   mthca selftest --device 03:00.0
   mthca selftest --device sim:tavor --json")]
 pub struct Args {
-    /// The card, which is reset: a PCI address such as 03:00.0, sim[:MODEL] or unix:SOCKET
+    /// The card, which is reset: a PCI address such as 03:00.0, sim[:MODEL], switch:SOCKET or
+    /// unix:SOCKET
     #[arg(long, value_name = "DEV")]
     device: DeviceSpec,
     /// Use the INTx interrupt line even if MSI-X would work

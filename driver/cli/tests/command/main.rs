@@ -6,9 +6,11 @@ mod perf;
 mod process;
 mod reports;
 mod rping;
+mod run;
 mod setup;
 mod sim;
 mod sm;
 mod socket;
+mod switch;
 
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);

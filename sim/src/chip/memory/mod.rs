@@ -39,6 +39,16 @@ pub(crate) enum TptAccess {
     Inspection,
 }
 
+impl TptAccess {
+    /// Whether the application may have unmapped the memory at this address of a region, which lies
+    /// at `bus`. The safe verbs keep a region's memory mapped, and address it by its bus address.
+    /// Any other address is one that a C program has chosen, and such a program promises nothing.
+    #[inline(always)]
+    fn needs_guard(self, address: u64, bus: u64) -> bool {
+        address != bus && !matches!(self, Self::Inspection)
+    }
+}
+
 /// Why the TPT refused an access through an lkey or rkey.
 #[derive(Debug)]
 pub(crate) enum TptError {
@@ -408,6 +418,12 @@ impl ChipMemory {
         }
     }
 
+    /// Reads from a queue's ring, which its driver keeps mapped.
+    pub fn read_ring(&self, pd: u32, key: u32, at: u64, out: &mut [u8]) -> Result<(), TptError> {
+        let region = self.checked_region(TptAccess::LocalRead(pd), key, at, out.len() as u64)?;
+        Ok(self.walk(region, at, out.len(), |bus, part| self.bus.read(bus, &mut out[part]))?)
+    }
+
     pub fn read(
         &self,
         access: TptAccess,
@@ -416,7 +432,13 @@ impl ChipMemory {
         out: &mut [u8],
     ) -> Result<(), TptError> {
         let region = self.checked_region(access, key, at, out.len() as u64)?;
-        Ok(self.walk(region, at, out.len(), |bus, part| self.bus.read(bus, &mut out[part]))?)
+        Ok(self.walk(region, at, out.len(), |bus, part| {
+            if access.needs_guard(at + part.start as u64, bus) {
+                self.bus.read_guarded(bus, &mut out[part])
+            } else {
+                self.bus.read(bus, &mut out[part])
+            }
+        })?)
     }
 
     /// Where a byte of a region lies in this process, if it is mapped.
@@ -426,6 +448,12 @@ impl ChipMemory {
 
     pub fn write(&self, access: TptAccess, key: u32, at: u64, data: &[u8]) -> Result<(), TptError> {
         let region = self.checked_region(access, key, at, data.len() as u64)?;
-        Ok(self.walk(region, at, data.len(), |bus, part| self.bus.write(bus, &data[part]))?)
+        Ok(self.walk(region, at, data.len(), |bus, part| {
+            if access.needs_guard(at + part.start as u64, bus) {
+                self.bus.write_guarded(bus, &data[part])
+            } else {
+                self.bus.write(bus, &data[part])
+            }
+        })?)
     }
 }

@@ -33,6 +33,12 @@ const LOG_MAX_ACK_INTERVAL: u8 = 6;
 /// The least local ACK timeout: 4.096 µs × 2^7, or about half a millisecond. The standard allows
 /// such a floor.
 const MIN_TIMEOUT_CODE: u8 = 7;
+/// The least timeout if the peer is in another process: 17 ms. That peer answers only when the host
+/// gives it a processor.
+const MIN_DISTANT_TIMEOUT_CODE: u8 = 12;
+/// The least timeout of the last try to reach a peer in another process: 1.07 s. Earlier tries keep
+/// their pace, so a lost packet is soon sent again, but a busy host does not fail a connection.
+const MIN_LAST_DISTANT_TIMEOUT_CODE: u8 = 18;
 
 /// The requester's state. Its PSNs are not cut to 24 bits, so they compare as plain numbers.
 #[derive(Default)]
@@ -268,7 +274,13 @@ impl HwQp {
         }
         let code = self.context.pri_path.timing.ack_timeout();
         let running = code != 0 && self.requester.unacked_psn < self.requester.next_psn;
-        let timeout = Duration::from_nanos(4096 << code.max(MIN_TIMEOUT_CODE));
+        let is_last_try = self.requester.retries_used >= self.context.requester.retry_count();
+        let least = match (core.has_distant_peers, is_last_try) {
+            (false, _) => MIN_TIMEOUT_CODE,
+            (true, false) => MIN_DISTANT_TIMEOUT_CODE,
+            (true, true) => MIN_LAST_DISTANT_TIMEOUT_CODE,
+        };
+        let timeout = Duration::from_nanos(4096 << code.max(least));
         self.deadline = running.then(|| core.now + timeout);
     }
 
