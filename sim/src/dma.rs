@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "the card reads and writes memory that the driver owns")]
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 use memmap2::MmapRaw;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::guarded;
+use crate::guarded::{GuardedCopies, ReadHint};
 use crate::violation::Checked;
 
 /// Memory that the host may be using at the same time as the card, so no Rust reference to it is
@@ -53,6 +53,10 @@ impl HostMemory {
 
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.mapping.is_none()
     }
 
     /// The offset of `address` in this memory, which begins at bus address `start`. `None` unless
@@ -108,25 +112,6 @@ impl HostMemory {
             }
             store_fragment(at, tail);
         }
-    }
-
-    /// Like [`read`](Self::read), but borrowed memory may have been unmapped.
-    fn read_guarded(&self, offset: usize, out: &mut [u8]) -> Checked {
-        if self.mapping.is_none() {
-            return guarded::read(self.at(offset, out.len()), out);
-        }
-        self.read(offset, out);
-        Ok(())
-    }
-
-    /// Like [`write`](Self::write), but borrowed memory may have been unmapped.
-    fn write_guarded(&self, offset: usize, data: &[u8]) -> Checked {
-        if self.mapping.is_none() {
-            // SAFETY: the range is in bounds, and whoever lent it answers for what is mapped there.
-            return unsafe { guarded::write(self.at(offset, data.len()), data) };
-        }
-        self.write(offset, data);
-        Ok(())
     }
 }
 
@@ -227,6 +212,7 @@ pub(crate) struct SimIommu {
     pub ddr: Option<Ddr>,
     /// The card's reads of host memory since the fabric was built.
     pub read_count: Cell<u64>,
+    guarded: RefCell<GuardedCopies>,
 }
 
 impl SimIommu {
@@ -242,6 +228,9 @@ impl SimIommu {
 
     /// Removes the mappings that touch `range`.
     pub fn unmap(&mut self, range: Range<u64>) {
+        // The fabric has finished the guarded writes already, and reported any failure. This call
+        // keeps memory safety from resting on that.
+        let _ = self.finish_guarded();
         let touched = self.touching(range).map(|(position, mapping)| (position, mapping.start));
         for (position, start) in touched.collect::<Vec<_>>() {
             self.by_address.remove(&start);
@@ -325,6 +314,8 @@ impl SimIommu {
 
     #[inline(always)]
     pub fn write(&self, address: u64, data: &[u8]) -> Checked {
+        // This may be a CQE, which must not overtake its message.
+        self.guarded.borrow_mut().flush()?;
         if let Some((memory, offset)) = self.lookup_fast(address, data.len(), DmaOp::Write) {
             memory.write(offset, data);
             return Ok(());
@@ -337,23 +328,52 @@ impl SimIommu {
 
     /// Like [`read`](Self::read), for memory that the application may have unmapped.
     #[inline(never)]
-    pub fn read_guarded(&self, address: u64, out: &mut [u8]) -> Checked {
-        match self.lookup_fast(address, out.len(), DmaOp::Read) {
-            Some((memory, offset)) => memory.read_guarded(offset, out),
-            None => self.walk(address, out.len(), DmaOp::Read, |memory, at, part| {
-                memory.read_guarded(at, &mut out[part])
-            }),
-        }
+    pub fn read_guarded(&self, address: u64, out: &mut [u8], hint: ReadHint) -> Checked {
+        let len = out.len();
+        self.visit(address, len, DmaOp::Read, |memory, at, part| {
+            if !memory.is_borrowed() {
+                memory.read(at, &mut out[part]);
+                return Ok(());
+            }
+            let following = (len - part.end + hint.following).min(memory.len - at - part.len());
+            let source = memory.at(at, part.len()).expose_provenance();
+            self.guarded.borrow_mut().read(source, &mut out[part], ReadHint { following, ..hint })
+        })
     }
 
-    /// Like [`write`](Self::write), for memory that the application may have unmapped.
+    /// Like [`write`](Self::write), for memory that the application may have unmapped. The data may
+    /// be held back until the next other write, or [`finish_guarded`](Self::finish_guarded).
     #[inline(never)]
     pub fn write_guarded(&self, address: u64, data: &[u8]) -> Checked {
-        match self.lookup_fast(address, data.len(), DmaOp::Write) {
-            Some((memory, offset)) => memory.write_guarded(offset, data),
-            None => self.walk(address, data.len(), DmaOp::Write, |memory, at, part| {
-                memory.write_guarded(at, &data[part])
-            }),
+        self.visit(address, data.len(), DmaOp::Write, |memory, at, part| {
+            if !memory.is_borrowed() {
+                memory.write(at, &data[part]);
+                return Ok(());
+            }
+            let target = memory.at(at, part.len()).expose_provenance();
+            // SAFETY: the range is in bounds, and whoever lent it answers for what is mapped there.
+            // `unmap` flushes before that loan ends.
+            unsafe { self.guarded.borrow_mut().write(target, &data[part]) }
+        })
+    }
+
+    /// Completes the guarded writes, and makes the next guarded read go to memory.
+    #[inline(always)]
+    pub fn finish_guarded(&mut self) -> Checked {
+        self.guarded.get_mut().finish()
+    }
+
+    /// Like [`walk`](Self::walk), but tries the fast path first.
+    fn visit(
+        &self,
+        address: u64,
+        len: usize,
+        op: DmaOp,
+        mut visit: impl FnMut(&HostMemory, usize, Range<usize>) -> Checked,
+    ) -> Checked {
+        match self.lookup_fast(address, len, op) {
+            Some((memory, offset)) => visit(memory, offset, 0..len),
+            None => self.walk(address, len, op, visit),
         }
     }
 

@@ -6,10 +6,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::thread;
 
-use crc::{Algorithm, CRC_32_ISO_HDLC, Crc};
+use crc::{CRC_32_ISO_HDLC, Crc};
 use mthca::sim::{Card, SwitchOptions, SwitchServer};
 use mthca::{Device, Error};
-use mthca_abi::wire::header::PERMISSIVE_LID;
+use mthca_abi::wire::header::{PERMISSIVE_LID, VCRC_SIZE};
 use mthca_abi::wire::mad::{Method, MgmtClass, Smp, SmpAttr};
 use mthca_test_support::{TIMEOUT, port};
 use zerocopy::IntoBytes;
@@ -25,22 +25,12 @@ const VIOLATION: u8 = 5;
 const SMP_HEADERS: [u8; 28] =
     *b"\xf0\x02\xff\xff\x00\x48\xff\xff\x64\x00\xff\xff\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 const ICRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
-const VCRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
-    width: 16,
-    poly: 0x100b,
-    init: 0xffff,
-    refin: true,
-    refout: true,
-    xorout: 0xffff,
-    check: 0x0a3d,
-    residue: 0,
-});
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[kind][..], &(body.len() as u16).to_be_bytes(), body].concat()
 }
 
-/// An SMP for the node at the other end of the cable, which may be damaged but has the right CRCs.
+/// An SMP for the node at the other end of the cable, which may be damaged but has the right ICRC.
 fn smp_packet(input: &mut Input) -> Vec<u8> {
     let method = input.choose(&[Method::Get, Method::Set]);
     let (attribute, modifier) = (SmpAttr(0x10 + input.below(12) as u16), input.number(&[0, 1, 2]));
@@ -52,7 +42,7 @@ fn smp_packet(input: &mut Input) -> Vec<u8> {
     let mut invariant = packet.clone();
     (invariant[0], invariant[12]) = (invariant[0] | 0xf0, 0xff);
     packet.extend(ICRC.checksum(&invariant).to_le_bytes());
-    packet.extend(VCRC.checksum(&packet).to_le_bytes());
+    packet.extend([0; VCRC_SIZE]);
     packet
 }
 

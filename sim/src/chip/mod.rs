@@ -92,8 +92,8 @@ pub(crate) struct ChipCore {
     pub faults: PlannedFaults,
     /// The network's time.
     pub now: Duration,
-    /// Whether the card's peers are in other processes, which may not be running when a packet
-    /// comes for them.
+    /// Whether the card's peers are in other processes. Its cable is then a socket, and a peer may
+    /// not be running when a packet comes for it.
     pub has_distant_peers: bool,
     ports: Vec<HwPort>,
     cqs: ObjectTable<HwCq>,
@@ -113,6 +113,14 @@ pub(crate) struct ChipCore {
 impl ChipCore {
     fn record_breach(&mut self, result: Checked) {
         self.breaches.extend(result.err());
+    }
+
+    /// Makes the writes to a C program's memory that have been held back.
+    #[inline(always)]
+    pub fn finish_dma(&mut self) {
+        if let Err(breach) = self.memory.bus.finish_guarded() {
+            self.breaches.push(breach);
+        }
     }
 
     fn takes(&self, reading: Reading) -> bool {

@@ -18,7 +18,7 @@ use super::port::is_multicast;
 use super::qp::{HwQp, SqpKind};
 use super::{Chip, ChipCore, ChipHealth};
 use crate::Reading;
-use crate::packet::{Outbox, Packet, PortRoute};
+use crate::packet::{Outbox, Packet, PortRoute, Vcrc};
 use crate::violation::Checked;
 
 /// The QPs that wait for a turn or a timer, by their index in the QP table. An entry may be stale,
@@ -88,6 +88,7 @@ impl Chip {
         if self.health != ChipHealth::Working {
             return;
         }
+        out.vcrc = self.vcrc();
         self.core.write_late_events(self.core.now);
         self.hand_over_traps(out);
         while self.next_qp_timer().is_some_and(|due| due <= self.core.now)
@@ -101,8 +102,16 @@ impl Chip {
             && let Some(index) = self.core.schedule.ready.pop_front()
             && let Some(qp) = self.qps.get_mut(index)
         {
+            // No ACK may leave before its data is in memory, and nothing that was read ahead may
+            // outlast the turn.
+            self.core.finish_dma();
             qp.take_turn(&mut self.core, out);
+            self.core.finish_dma();
         }
+    }
+
+    fn vcrc(&self) -> Vcrc {
+        if self.core.has_distant_peers { Vcrc::Blank } else { Vcrc::Computed }
     }
 
     pub fn count_sent(&mut self, port: u8, packet: &[u8]) {
@@ -116,7 +125,7 @@ impl Chip {
         if !route.loopback {
             self.core.ports[usize::from(route.port) - 1].count_received(bytes);
         }
-        match Packet::parse(bytes).map(|packet| self.deliver(route, &packet)) {
+        match Packet::parse_with(bytes, self.vcrc()).map(|packet| self.deliver(route, &packet)) {
             Ok(Ok(())) => {}
             Ok(Err(reason)) => log!(DEBUG, reason, "a card discarded a packet"),
             Err(reason) => {

@@ -237,13 +237,10 @@ impl SgList {
         for SgePart { sge, skip, share } in self.parts(offset, out.len()) {
             let out = &mut out[share];
             match sge {
-                Sge::Memory { lkey, address, .. } => {
-                    memory.read(
-                        TptAccess::LocalRead(pd),
-                        *lkey,
-                        address.saturating_add(skip),
-                        out,
-                    )?;
+                &Sge::Memory { lkey, address, len } => {
+                    let (at, following) =
+                        (address.saturating_add(skip), len as usize - skip as usize - out.len());
+                    memory.read_part(TptAccess::LocalRead(pd), lkey, at, out, following)?;
                 }
                 Sge::Inline(bytes) => out.copy_from_slice(&bytes[skip as usize..][..out.len()]),
                 Sge::Unwritten => return Err(TptError::Denied("the segment was never written")),

@@ -14,7 +14,7 @@ use crate::chip::faults::flip_a_bit;
 use crate::chip::{Chip, CommandFilter};
 use crate::dma::HostMemory;
 use crate::model::CardSpec;
-use crate::packet::{Outbox, Packet, PortRoute};
+use crate::packet::{Outbox, Packet, PortRoute, with_vcrc};
 use crate::switch::SimSwitch;
 
 pub(super) const MAX_VIOLATIONS: usize = 1000;
@@ -214,7 +214,8 @@ impl World {
             NodeId::Socket(index) => self.slots.len() + 1 + index,
         };
         if let Some(capture) = &mut self.capture {
-            capture.record(self.now, sender, packet);
+            let completed = self.switch.joins_processes.then(|| with_vcrc(packet));
+            capture.record(self.now, sender, completed.as_deref().unwrap_or(packet));
         }
     }
 
@@ -292,13 +293,14 @@ impl World {
         }
     }
 
-    /// Carries out what the last access or round led to: trains links, delivers interrupts and
-    /// collects violations.
+    /// Carries out what the last access or round led to: trains links, ends DMA, delivers
+    /// interrupts and collects violations.
     pub fn settle(&mut self) {
         if std::mem::take(&mut self.links_may_change) {
             (0..self.cables.0.len()).for_each(|index| self.train_link(self.cables.0[index]));
         }
         for (index, slot) in self.slots.iter_mut().enumerate() {
+            slot.chip.core.finish_dma();
             slot.deliver_interrupts();
             if slot.chip.core.breaches.is_empty() {
                 continue;

@@ -51,6 +51,16 @@ pub(crate) enum PacketError {
     VariantCrc,
 }
 
+/// What a fabric's packets have in their last two bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Vcrc {
+    #[default]
+    Computed,
+    /// Zeros, on a fabric whose cables are sockets. The VCRC protects only a cable, a socket damages
+    /// nothing, and no step of simulating a packet costs more.
+    Blank,
+}
+
 fn take<T: FromBytes>(rest: &mut &[u8]) -> Result<T, PacketError> {
     let (header, tail) = T::read_from_prefix(rest).map_err(|_| PacketError::Length)?;
     *rest = tail;
@@ -76,9 +86,15 @@ impl<'a> Packet<'a> {
     /// Parses a whole packet and checks its CRCs.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, PacketError> {
+        Self::parse_with(bytes, Vcrc::Computed)
+    }
+
+    /// Parses a whole packet, and checks its ICRC and any VCRC.
+    #[inline(always)]
+    pub fn parse_with(bytes: &'a [u8], kind: Vcrc) -> Result<Self, PacketError> {
         let (body, crcs) = bytes.split_last_chunk::<CRCS_SIZE>().ok_or(PacketError::Length)?;
         let (invariant, variant) = crcs.split_at(ICRC_SIZE);
-        if variant != vcrc(&bytes[..bytes.len() - VCRC_SIZE]) {
+        if kind == Vcrc::Computed && variant != vcrc(&bytes[..bytes.len() - VCRC_SIZE]) {
             return Err(PacketError::VariantCrc);
         }
         let packet = Self::parse_body(body)?;
@@ -142,6 +158,10 @@ impl<'a> Packet<'a> {
 
     /// Appends the packet to `out`, working out its lengths, padding and CRCs.
     pub fn emit(&self, out: &mut Vec<u8>) {
+        self.emit_with(out, Vcrc::Computed);
+    }
+
+    fn emit_with(&self, out: &mut Vec<u8>, kind: Vcrc) {
         let Headers { mut lrh, mut grh, mut bth, .. } = self.headers;
         let pad = self.payload.len().wrapping_neg() % 4;
         let start = out.len();
@@ -170,8 +190,14 @@ impl<'a> Packet<'a> {
         }
         head[head_len - size_of::<Bth>()..].copy_from_slice(bth.as_bytes());
         out.extend(self.headers.icrc(&out[start..]));
-        out.extend(vcrc(&out[start..]));
+        out.extend(if kind == Vcrc::Computed { vcrc(&out[start..]) } else { [0; VCRC_SIZE] });
     }
+}
+
+/// A copy of a whole packet, with the right VCRC.
+pub(crate) fn with_vcrc(packet: &[u8]) -> Vec<u8> {
+    let covered = &packet[..packet.len().saturating_sub(VCRC_SIZE)];
+    [covered, &vcrc(covered)].concat()
 }
 
 impl Headers {
@@ -230,15 +256,24 @@ pub(crate) struct PortRoute {
 pub(crate) struct Outbox {
     bytes: Vec<u8>,
     packets: Vec<(PortRoute, std::ops::Range<usize>)>,
+    pub vcrc: Vcrc,
 }
 
 impl Outbox {
     /// Builds and queues a packet, and returns its bytes.
     pub fn push(&mut self, route: PortRoute, packet: &Packet) -> &[u8] {
         let start = self.bytes.len();
-        packet.emit(&mut self.bytes);
+        packet.emit_with(&mut self.bytes, self.vcrc);
         self.packets.push((route, start..self.bytes.len()));
         &self.bytes[start..]
+    }
+
+    /// Queues a packet that is built already, and returns its bytes.
+    pub fn push_bytes<'a>(&mut self, route: PortRoute, packet: &'a [u8]) -> &'a [u8] {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(packet);
+        self.packets.push((route, start..self.bytes.len()));
+        packet
     }
 
     pub fn is_empty(&self) -> bool {

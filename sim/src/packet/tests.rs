@@ -100,3 +100,16 @@ fn a_real_capture_is_parsed_and_built_again() {
     }
     assert_eq!(Vec::from_iter(opcodes), [(0x04, 10), (0x11, 9), (0x64, 24)]);
 }
+
+#[test]
+fn a_blank_vcrc_is_refused_on_a_cable_and_can_be_filled_in() {
+    let packet = Packet { headers: Headers::default(), payload: &[7; 1000] };
+    let (mut whole, mut blank) = (Vec::new(), Vec::new());
+    packet.emit(&mut whole);
+    packet.emit_with(&mut blank, Vcrc::Blank);
+    assert_eq!(Packet::parse(&blank), Err(PacketError::VariantCrc));
+    assert_eq!(Packet::parse_with(&blank, Vcrc::Blank), Packet::parse(&whole));
+    assert_eq!(with_vcrc(&blank), whole);
+    blank[100] ^= 1;
+    assert_eq!(Packet::parse_with(&blank, Vcrc::Blank), Err(PacketError::InvariantCrc));
+}

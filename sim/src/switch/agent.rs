@@ -105,7 +105,7 @@ impl SimSwitch {
         headers.bth.dest_qpn = request.deth.unwrap_or_default().src_qpn;
         headers.deth = Some(Deth { qkey: QP1_QKEY.into(), src_qpn: Number::of(1) });
         let response = Packet { headers, payload: mad.as_bytes() };
-        self.originate(|switch, out| switch.forward(0, &response, out));
+        self.originate(|switch, out| switch.forward(0, &response, None, out));
     }
 
     pub(super) fn send_due_trap(&mut self, now: Duration) {
@@ -131,9 +131,9 @@ impl SimSwitch {
             |from, to| Packet { headers: smp_headers(from, to, sl), payload: smp.as_bytes() };
         match hop {
             NextHop::Port(out_port) => {
-                self.transmit(0, out_port, packet(PERMISSIVE_LID, PERMISSIVE_LID), out)
+                self.transmit(0, out_port, packet(PERMISSIVE_LID, PERMISSIVE_LID), None, out)
             }
-            NextHop::Lid(lid) => self.forward(0, &packet(self.lid(), lid), out),
+            NextHop::Lid(lid) => self.forward(0, &packet(self.lid(), lid), None, out),
             NextHop::Here => {}
         }
     }

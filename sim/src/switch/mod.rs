@@ -43,9 +43,8 @@ pub(crate) struct SimSwitch {
     tables: SwitchTables,
     /// The packets that port 0 has originated, which wait for the switch's next turn.
     outbox: Outbox,
-    /// Whether each change of a link is reported at once. Otherwise a trap waits for the subnet's
-    /// timeout after the last one, and a new card may wait a second for its subnet manager.
-    pub traps_at_once: bool,
+    /// Whether the cards are in other processes, and come and go with them.
+    pub joins_processes: bool,
 }
 
 impl SimSwitch {
@@ -69,7 +68,7 @@ impl SimSwitch {
             ports,
             tables: SwitchTables::new(),
             outbox: Outbox::default(),
-            traps_at_once: false,
+            joins_processes: false,
         }
     }
 
@@ -90,7 +89,9 @@ impl SimSwitch {
             let details =
                 Trap128Details { switch_lid: self.lid().into(), ..Trap128Details::default() };
             self.ports[0].raise_trap(TrapNumber::LinkStateChange, transmute!(details));
-            if self.traps_at_once {
+            // A trap would otherwise wait for the subnet's timeout after the last one, and a new
+            // process up to a second for its port.
+            if self.joins_processes {
                 self.ports[0].end_trap_pause();
             }
         }

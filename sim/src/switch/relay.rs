@@ -33,7 +33,13 @@ impl SimSwitch {
         let port = &mut self.ports[usize::from(in_port)];
         port.count_received(bytes);
         let mtu = mtu_bytes(port.info.vls.neighbor_mtu());
-        let Some(packet) = Packet::parse(bytes).ok().filter(|it| it.payload.len() <= mtu) else {
+        // Packets from a socket have no VCRC, and the card that gets them checks their ICRC.
+        let parsed = if self.joins_processes {
+            Packet::parse_unchecked(bytes)
+        } else {
+            Packet::parse(bytes)
+        };
+        let Some(packet) = parsed.ok().filter(|it| it.payload.len() <= mtu) else {
             return count(&mut port.counters.port_rcv_errors);
         };
         let route = packet.headers.lrh.route;
@@ -54,12 +60,19 @@ impl SimSwitch {
         } else if route.dlid() == PERMISSIVE_LID {
             self.receive_at_agent(in_port, &packet, out);
         } else {
-            self.forward(in_port, &packet, out);
+            self.forward(in_port, &packet, Some(bytes), out);
         }
     }
 
-    /// Sends a packet to the ports that the forwarding tables give for its DLID.
-    pub(super) fn forward(&mut self, in_port: u8, packet: &Packet, out: &mut Outbox) {
+    /// Sends a packet to the ports that the forwarding tables give for its DLID. `original` is
+    /// as for [`transmit`](Self::transmit).
+    pub(super) fn forward(
+        &mut self,
+        in_port: u8,
+        packet: &Packet,
+        original: Option<&[u8]>,
+        out: &mut Outbox,
+    ) {
         let lid = packet.headers.lrh.route.dlid();
         let out_ports = self.tables.out_ports(in_port, lid);
         if out_ports == 0 {
@@ -70,26 +83,28 @@ impl SimSwitch {
             self.receive_at_agent(in_port, packet, out);
         }
         for out_port in (1..=PORTS).filter(|out_port| out_ports >> out_port & 1 != 0) {
-            self.transmit(in_port, out_port, *packet, out);
+            self.transmit(in_port, out_port, *packet, original, out);
         }
     }
 
     /// Maps a packet's SL to a VL, and puts the packet on the cable at `out_port` if that port lets
-    /// it out.
+    /// it out. If the VL stays the same, the bytes in `original` leave as they came.
     pub(super) fn transmit(
         &mut self,
         in_port: u8,
         out_port: u8,
         mut packet: Packet,
+        original: Option<&[u8]>,
         out: &mut Outbox,
     ) {
         let port = &mut self.ports[usize::from(out_port)];
         let route = &mut packet.headers.lrh.route;
-        let is_data = route.vl() != VL15;
+        let (in_vl, is_data) = (route.vl(), route.vl() != VL15);
         if is_data {
             let sl_to_vl = &self.tables.sl_to_vl[usize::from(in_port)][usize::from(out_port)];
             route.set_vl(management::map_sl_to_vl(sl_to_vl, route.sl()));
         }
+        let original = original.filter(|_| route.vl() == in_vl);
         let data_vls = 1 << (port.info.operation.operational_vls() - 1);
         let passes = port.can_send_on(route.vl())
             && (!is_data || route.vl() < data_vls)
@@ -108,7 +123,11 @@ impl SimSwitch {
             let errors = &mut port.counters.port_xmit_constraint_errors;
             *errors = errors.saturating_add(1);
         } else {
-            port.count_sent(out.push(PortRoute { port: out_port, loopback: false }, &packet));
+            let route = PortRoute { port: out_port, loopback: false };
+            port.count_sent(match original {
+                Some(bytes) => out.push_bytes(route, bytes),
+                None => out.push(route, &packet),
+            });
         }
     }
 }

@@ -72,6 +72,25 @@ fn registered_memory_that_the_process_has_lost_reads_as_zeros_and_swallows_write
     node.assert_clean();
 }
 
+/// The simulator copies such memory in runs of packets, which must not show.
+#[test]
+fn long_messages_between_regions_at_chosen_addresses_see_each_others_data() {
+    const LEN: u32 = 100_001;
+    let node = Node::loopback();
+    let data = node.fill(DATA, LEN as usize);
+    node.post_send(
+        WqeOpcode::RdmaWrite,
+        &[raddr_segment(MIB + 3, REGION_KEY), data_segment(DATA, LEN)],
+    );
+    node.post_send(
+        WqeOpcode::RdmaRead,
+        &[raddr_segment(MIB + 3, REGION_KEY), data_segment(2 * MIB - 77, LEN)],
+    );
+    assert!(matches!(node.poll_results()[..], [Ok(_), Ok(LEN)]));
+    assert!(node.holds(2 * MIB - 77, &[&data[..], &[0; 100]].concat()));
+    node.assert_clean();
+}
+
 #[test]
 fn a_window_opens_only_its_range_and_only_under_its_latest_key() {
     for (stale, len, allowed) in [(false, 100, true), (false, 101, false), (true, 100, false)] {

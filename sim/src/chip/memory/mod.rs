@@ -21,6 +21,7 @@ use super::icm::{CachedPage, MappedIcm, PAGE};
 use super::object_table::ObjectTable;
 use super::tables::ContextTables;
 use crate::dma::SimIommu;
+use crate::guarded::ReadHint;
 use crate::model::CardSpec;
 use crate::violation::{Breach, Checked};
 
@@ -431,10 +432,24 @@ impl ChipMemory {
         at: u64,
         out: &mut [u8],
     ) -> Result<(), TptError> {
+        self.read_part(access, key, at, out, 0)
+    }
+
+    /// Reads a part of a message, whose next `following` bytes lie right after it.
+    pub fn read_part(
+        &self,
+        access: TptAccess,
+        key: u32,
+        at: u64,
+        out: &mut [u8],
+        following: usize,
+    ) -> Result<(), TptError> {
         let region = self.checked_region(access, key, at, out.len() as u64)?;
         Ok(self.walk(region, at, out.len(), |bus, part| {
             if access.needs_guard(at + part.start as u64, bus) {
-                self.bus.read_guarded(bus, &mut out[part])
+                let following = out.len() - part.end + following;
+                let is_response = matches!(access, TptAccess::RemoteRead(_));
+                self.bus.read_guarded(bus, &mut out[part], ReadHint { following, is_response })
             } else {
                 self.bus.read(bus, &mut out[part])
             }

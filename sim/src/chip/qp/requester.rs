@@ -25,6 +25,9 @@ use crate::packet::Outbox;
 /// ignores any, so a sender that outruns the receives always gets an RNR NAK, where a real card may
 /// just wait.
 const WINDOW: u64 = 256;
+/// The window if the peer is in another process. It keeps the sender, the switch and the receiver
+/// at work at the same time.
+const DISTANT_WINDOW: u64 = 512;
 /// The value of the PRMs' `queue_pair_ee_context_entry.flight_lim` that sets no limit on messages
 /// in flight. Other values are logarithms.
 const UNLIMITED_FLIGHT: u8 = 0xf;
@@ -147,7 +150,8 @@ impl HwQp {
         let held_by_drain =
             self.state() == QpState::Draining && self.requester.is_drained(Some(wqe));
         let log_flight = self.context.requester.flight_lim();
-        let held_by_acks = next_psn - unacked_psn >= WINDOW
+        let window = if core.has_distant_peers { DISTANT_WINDOW } else { WINDOW };
+        let held_by_acks = next_psn - unacked_psn >= window
             || cursor >= 1 << log_flight && log_flight != UNLIMITED_FLIGHT;
         if in_rnr_wait || held_by_reads || held_by_drain || held_by_acks {
             return false;

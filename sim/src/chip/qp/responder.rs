@@ -426,10 +426,10 @@ impl HwQp {
         let len = u64::from(source.dma_length.get());
         let sent = len.min(offset + self.mtu());
         core.payload.resize((sent - offset) as usize, 0);
-        let (access, address) = (TptAccess::RemoteRead(self.pd()), source.va.get());
+        let (access, key) = (TptAccess::RemoteRead(self.pd()), source.rkey.get());
+        let (at, following) = (source.va.get().wrapping_add(offset), (len - sent) as usize);
         if len > 0
-            && let Err(error) =
-                core.memory.read(access, source.rkey.get(), address + offset, &mut core.payload)
+            && let Err(error) = core.memory.read_part(access, key, at, &mut core.payload, following)
         {
             // The region has gone since the request was checked.
             self.report_tpt_error(core, error);

@@ -20,7 +20,7 @@ use crate::Violation;
 /// A backlog of this many bytes is sent without waiting for more, and holds up its senders if the
 /// socket has no room for it.
 const BATCH_SIZE: usize = 128 << 10;
-/// The bytes that the kernel is asked to buffer. They hold a queue pair's whole window of packets.
+/// The bytes that the kernel is asked to buffer.
 const SOCKET_BUFFER_SIZE: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

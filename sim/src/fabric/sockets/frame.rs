@@ -43,7 +43,7 @@ pub(super) enum Frame<'a> {
     Full,
     /// Whether the sender's port would bring up a link. The link is up while both ports would.
     Training(bool),
-    /// A packet, from its LRH to its VCRC.
+    /// A packet, from its LRH to its VCRC, which is blank.
     Packet(&'a [u8]),
     /// A rule that the card's driver has broken: its name, a space and the detail.
     Violation(&'a str),

@@ -113,7 +113,8 @@ impl SwitchServer {
             let mut world = World::new(&manager, FIRST_GUID, cables, options.seed, capture);
             let cables = (0..Self::CAPACITY).map(|_| None).collect();
             world.sockets = SocketCables { cables, is_uplink: false };
-            world.switch.traps_at_once = true;
+            world.switch.joins_processes = true;
+            world.slots[0].chip.core.has_distant_peers = true;
             let fabric = Fabric::around(Runner::start(world, false)?);
 
             let (alarm, status) = (Alarm::new()?, SharedStatus::default());
