@@ -62,6 +62,9 @@ mod fabric;
 mod hca;
 pub mod host;
 mod platform;
+#[cfg(feature = "raw")]
+#[doc(hidden)]
+pub mod raw;
 mod ring;
 mod service;
 pub mod transfer;

@@ -8,9 +8,25 @@
 #![allow(unsafe_code)]
 
 pub mod abi;
+pub mod address;
+pub mod async_events;
+mod card;
+pub mod channel;
+pub mod context;
+pub mod cq;
+mod errors;
+mod event_queue;
 pub mod export;
+pub mod memory;
 pub mod names;
+mod objects;
+mod poll;
+mod post;
 mod private;
+pub mod qp;
+pub mod query;
 pub mod rate;
+pub mod srq;
 pub mod sysfs;
 pub mod unsupported;
+mod window;

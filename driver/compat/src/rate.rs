@@ -33,6 +33,15 @@ const RATES: [(u32, c_int, Option<c_int>); 23] = [
     (IBV_RATE_1200_GBPS, 1_275_000, Some(480)),
 ];
 
+/// A rate in Mbit/s, or `None` for `IBV_RATE_MAX` and for an unknown code.
+pub(crate) fn mbps_of_rate(rate: u32) -> Option<u32> {
+    RATES.iter().find(|row| row.0 == rate).map(|row| row.1.cast_unsigned())
+}
+
+pub(crate) fn rate_of_mbps(mbps: u32) -> u32 {
+    RATES.iter().find(|row| row.1 == mbps.cast_signed()).map_or(IBV_RATE_MAX, |row| row.0)
+}
+
 export! {
     /// Returns a rate as a multiple of 2.5 Gbit/s, or -1 if it has none.
     "IBVERBS_1.0" unsafe fn ibv_rate_to_mult(rate: u32) -> c_int {
@@ -46,11 +55,11 @@ export! {
 
     /// Returns a rate in Mbit/s, or -1 for an unknown code.
     "IBVERBS_1.1" unsafe fn ibv_rate_to_mbps(rate: u32) -> c_int {
-        RATES.iter().find(|row| row.0 == rate).map_or(-1, |row| row.1)
+        mbps_of_rate(rate).map_or(-1, u32::cast_signed)
     }
 
     /// Returns the rate with exactly this many Mbit/s, or `IBV_RATE_MAX` if there is none.
     "IBVERBS_1.1" unsafe fn mbps_to_ibv_rate(mbps: c_int) -> u32 {
-        RATES.iter().find(|row| row.1 == mbps).map_or(IBV_RATE_MAX, |row| row.0)
+        rate_of_mbps(mbps.cast_unsigned())
     }
 }

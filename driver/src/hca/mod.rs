@@ -44,8 +44,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::query::QueryAdapterOut;
-pub use mthca_firmware_cmds::commands::SpecialQpType;
 use mthca_firmware_cmds::commands::{CloseHca, InitHca, QueryAdapter, QueryDevLim};
+pub use mthca_firmware_cmds::commands::{SpecialQpType, Transition};
 use zerocopy::IntoBytes;
 
 pub use self::cq::HardwareCq;
@@ -65,9 +65,11 @@ pub use self::mw::HardwareMw;
 pub use self::profile::TableSizes;
 use self::profile::{Profile, Table};
 pub use self::qp::{
-    AhAttrs, AltPath, EncodedPath, HardwareQp, MigrationState, QpInitAttrs, QpNumber,
-    QpStateMachine, RtrAttrs, RtsAttrs,
+    AhAttrs, AltPath, HardwareQp, MigrationState, QpChanges, QpInitAttrs, QpNumber, QpStateMachine,
+    RemoteAccess,
 };
+#[cfg(feature = "raw")]
+pub use self::qp::{QueriedPath, QueriedQp};
 pub use self::queue_memory::QueueShape;
 pub use self::srq::HardwareSrq;
 use crate::error::Result;

@@ -3,6 +3,7 @@
 //!
 //! An entry is `mpt` in the PRMs. Linux fills it in `mthca_mr_alloc`.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mthca_abi::card::memory::{self, MPT_STATUS_SW_OWNS, MptEntry, MptFlags};
@@ -31,6 +32,7 @@ pub struct MrTable {
 
 /// The access rights in an MPT entry. Local read is always allowed.
 #[derive(Clone, Copy, Default)]
+#[allow(missing_docs, reason = "each field names its right")]
 pub struct MptAccess {
     pub local_write: bool,
     pub remote_read: bool,
@@ -65,6 +67,7 @@ pub(super) struct OwnedMpt {
     /// it.
     mem_key: u32,
     allocated: AllocatedKey,
+    is_owned_by_card: bool,
     hca: Arc<Hca>,
 }
 
@@ -87,7 +90,7 @@ impl MrTable {
 }
 
 impl MptAccess {
-    pub const LOCAL_WRITE: Self = Self {
+    pub(crate) const LOCAL_WRITE: Self = Self {
         local_write: true,
         remote_read: false,
         remote_write: false,
@@ -109,7 +112,8 @@ impl HardwareMr {
             MttPages::Fewest => log_page_size(memory.len() as u64),
             MttPages::Smallest => LOG_SMALLEST_PAGE,
         };
-        Self::register(hca, pd, memory, memory.iova(), log_page, access)
+        let start = memory.iova();
+        Self::register(hca, pd, memory, start..start + memory.len() as u64, log_page, access)
     }
 
     /// Registers the page-aligned memory of a queue, as a region that starts at address 0. It gets
@@ -121,15 +125,28 @@ impl HardwareMr {
         memory: &DmaMemory,
         access: MptAccess,
     ) -> Result<Self> {
-        Self::register(hca, pd, memory, 0, LOG_SMALLEST_PAGE, access)
+        Self::at_addresses(hca, pd, memory, 0..memory.len() as u64, access)
     }
 
-    /// Writes the MTT entries for `memory`, and then an MPT entry whose region starts at `start`.
+    /// Registers whole `pages` as a region with these `addresses`, which start in its first page and
+    /// end in its last. The card takes the offset in a page from the address, so only 4 KiB pages
+    /// suit every address.
+    pub fn at_addresses(
+        hca: &Arc<Hca>,
+        pd: u32,
+        pages: &DmaMemory,
+        addresses: Range<u64>,
+        access: MptAccess,
+    ) -> Result<Self> {
+        Self::register(hca, pd, pages, addresses, LOG_SMALLEST_PAGE, access)
+    }
+
+    /// Writes the MTT entries for `memory`, and then an MPT entry whose region has `addresses`.
     fn register(
         hca: &Arc<Hca>,
         pd: u32,
         memory: &DmaMemory,
-        start: u64,
+        addresses: Range<u64>,
         log_page: u32,
         access: MptAccess,
     ) -> Result<Self> {
@@ -149,12 +166,22 @@ impl HardwareMr {
                 .with_bind_enable(access.bindable),
             page_size: (log_page - LOG_SMALLEST_PAGE).into(),
             pd: Number::of(pd),
-            start: start.into(),
-            length: len.into(),
+            start: addresses.start.into(),
+            length: (addresses.end - addresses.start).into(),
             mtt_address: mtt.address().into(),
             ..MptEntry::default()
         };
         Ok(Self { mpt: OwnedMpt::create(hca, entry)?, _mtt: mtt })
+    }
+
+    /// Takes the region from the card now. Unlike a drop, this can be refused with no harm done,
+    /// as firmware does while a window is bound to the region (illumos's `tavor_mr_deregister`).
+    #[cfg(feature = "raw")]
+    pub fn deregister(&mut self) -> Result<()> {
+        let mpt = &mut self.mpt;
+        mpt.hca.firmware.run(&Hw2SwMpt { index: mpt.allocated.index() })?;
+        mpt.is_owned_by_card = false;
+        Ok(())
     }
 
     /// The region's lkey, which is also its rkey.
@@ -177,7 +204,7 @@ impl OwnedMpt {
         let mem_key = if hca.model == Model::Sinai { memory::sinai_key(key) } else { key };
         let entry = MptEntry { mem_key: mem_key.into(), ..entry };
         hca.firmware.run(&Sw2HwMpt { index, entry: &entry })?;
-        Ok(Self { mem_key, allocated, hca: Arc::clone(hca) })
+        Ok(Self { mem_key, allocated, is_owned_by_card: true, hca: Arc::clone(hca) })
     }
 
     /// The lkey or rkey that corresponds to the entry's own key plus `step`. A step other than 0
@@ -190,7 +217,9 @@ impl OwnedMpt {
 
 impl Drop for OwnedMpt {
     fn drop(&mut self) {
-        self.hca.firmware.reclaim(&Hw2SwMpt { index: self.allocated.index() });
+        if self.is_owned_by_card {
+            self.hca.firmware.reclaim(&Hw2SwMpt { index: self.allocated.index() });
+        }
     }
 }
 

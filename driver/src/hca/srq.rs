@@ -107,6 +107,19 @@ impl HardwareSrq {
         self.hca.firmware.run(&ArmSrq { srqn: self.number(), limit })
     }
 
+    /// The limit that the SRQ is armed with, from QUERY_SRQ.
+    #[cfg(feature = "raw")]
+    pub fn query_limit(&self) -> Result<u16> {
+        use std::mem::offset_of;
+        let query = mthca_firmware_cmds::commands::QuerySrq { srqn: self.number() };
+        let context = self.hca.firmware.run(&query)?;
+        let offset = match self.hca.model.is_tavor() {
+            true => offset_of!(TavorSrqContext, limit_watermark),
+            false => offset_of!(SrqContext, limit_watermark),
+        };
+        Ok(u16::from_be_bytes([context[offset], context[offset + 1]]))
+    }
+
     /// Takes the SRQ back from the card with HW2SW_SRQ. Succeeds if the card has provably let go of
     /// the SRQ's requests. Calling it again does no harm.
     pub fn hw2sw(&mut self) -> Result<()> {

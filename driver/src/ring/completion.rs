@@ -150,6 +150,18 @@ impl<T: InFlight> CompletionRing<T> {
         !self.alerts.any() && self.cqes.ring().peek().is_none()
     }
 
+    /// Whether a poll has more to do than read CQEs, such as the cleanup after a destroyed queue.
+    #[cfg(feature = "raw")]
+    pub fn has_alerts(&self) -> bool {
+        self.alerts.any()
+    }
+
+    /// How many CQEs the card has written that have not been polled.
+    #[cfg(feature = "raw")]
+    pub fn unread_cqes(&self) -> u32 {
+        self.cqes.ring().pending()
+    }
+
     /// Switches to the `ring` that RESIZE_CQ has given the card. Call `sync_consumer_index` before
     /// that command.
     pub fn move_to(&mut self, ring: OwnershipRing, lag: u32) {

@@ -58,6 +58,7 @@ pub struct ReceiveCqe {
     pub opcode: u8,
     /// The bytes received. On a UD queue they include 40 for the GRH, whether or not there was one.
     pub byte_count: u32,
+    /// The immediate data in host byte order, if the opcode says that there is some.
     pub immediate: u32,
     /// The QPN of a datagram's sender.
     pub remote_qpn: u32,
@@ -66,6 +67,7 @@ pub struct ReceiveCqe {
 }
 
 impl ReceiveCqe {
+    /// Whether the datagram came with a GRH.
     #[inline(always)]
     pub fn has_grh(self) -> bool {
         const HAS_GRH: u32 = zerocopy::transmute!(CqeSource::new().with_has_grh(true));

@@ -150,6 +150,20 @@ impl<'a> WqeWriter<'a> {
         self.len += (INLINE_HEADER_SIZE + data.len()).next_multiple_of(DS_UNIT);
     }
 
+    /// Like [`push_inline`](Self::push_inline), for data that lies in several `parts`.
+    #[cfg(feature = "raw")]
+    #[allow(unsafe_code)]
+    pub fn push_inline_parts<'b>(&mut self, parts: impl Iterator<Item = &'b [u8]>) {
+        let mut len = 0;
+        for part in parts {
+            // SAFETY: as in `push_inline`.
+            unsafe { self.entry.write(self.len + INLINE_HEADER_SIZE + len, part) };
+            len += part.len();
+        }
+        self.put(0, &U32::new(INLINE_SEGMENT | len as u32));
+        self.len += (INLINE_HEADER_SIZE + len).next_multiple_of(DS_UNIT);
+    }
+
     /// Writes `field` at `offset` within the segment that is being appended.
     #[inline(always)]
     #[allow(unsafe_code)]

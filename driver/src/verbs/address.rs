@@ -1,24 +1,15 @@
 //! Addressing for unreliable datagrams (UD): address handles for sending, and the sender of a
 //! received datagram.
-//!
-//! An address handle holds the card's address vector, which is `ud_address_vector` in the PRMs.
-//! Linux fills in the same fields in `mthca_create_ah` (`mthca_av.c`).
 
 use std::fmt;
 use std::net::Ipv6Addr;
 
 use mthca_abi::card::cq::CqeSource;
-use mthca_abi::card::wqe::{AddressVector, AvDestination, AvPortPd, AvRoute};
+use mthca_abi::card::wqe::AddressVector;
 use mthca_abi::wire::header::Grh;
 
 use super::{GlobalRoute, Path, Port, ProtectionDomain};
 use crate::error::Result;
-
-/// The value of `ud_address_vector.msg` that allows messages of up to 2048 bytes (256 × 2³).
-const MAX_MESSAGE_2048: u8 = 3;
-/// The card requires this value as the remote GID when there is no GRH
-/// (`ud_address_vector.rgid_31_0`).
-const RGID_WITHOUT_GRH: Ipv6Addr = Ipv6Addr::from_bits(2);
 
 /// An address handle (AH): a [`Path`] in the form that the card needs to send datagrams along it.
 ///
@@ -115,29 +106,8 @@ impl ProtectionDomain {
     #[doc(alias = "ibv_create_ah")]
     pub fn address_handle(&self, port: &Port, path: &Path) -> Result<AddressHandle> {
         self.check_device("port", &port.context)?;
-        let encoded = path.encode(port, &port.info()?)?;
-        let has_grh = encoded.destination.has_grh();
-        // The card's GID index counts through port 1's table and then port 2's
-        // (`ud_address_vector.mgid_index`).
-        let earlier_gids = (port.number() - 1) * self.hca().limits.gids as u8;
-        let vector = AddressVector {
-            port_pd: AvPortPd::new().with_pd(self.number()).with_port_number(port.number()),
-            destination: AvDestination::new()
-                .with_rlid(encoded.destination.rlid())
-                .with_src_path_bits(encoded.destination.src_path_bits())
-                .with_has_grh(has_grh),
-            route: AvRoute::new()
-                .with_message_size(MAX_MESSAGE_2048)
-                .with_static_rate(encoded.timing.static_rate())
-                .with_hop_limit(encoded.timing.hop_limit())
-                .with_mgid_index(if has_grh {
-                    earlier_gids + encoded.timing.mgid_index()
-                } else {
-                    0
-                }),
-            sl_tclass_flow: encoded.sl_tclass_flow,
-            rgid: if has_grh { encoded.rgid } else { RGID_WITHOUT_GRH.octets() },
-        };
+        let attrs = path.ah_attrs(port, &port.info()?)?;
+        let vector = attrs.address_vector(self.hca(), self.number(), port.number());
         Ok(AddressHandle { vector, domain: self.identity(), _domain: self.clone() })
     }
 

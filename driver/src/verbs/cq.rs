@@ -26,7 +26,7 @@ use crate::ring::wq_updates::WqUpdates;
 /// can share one, and the thread that polls it need not be a thread that posts.
 #[doc(alias("ibv_cq", "CQ"))]
 pub struct CompletionQueue {
-    pub(super) ring: CompletionRing<Posted>,
+    pub(crate) ring: CompletionRing<Posted>,
     pub(super) shared: Arc<SharedCq>,
 }
 
@@ -97,10 +97,15 @@ impl CompletionQueue {
     /// reserved.
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
+        self.resize_or_overcommit(capacity, false)
+    }
+
+    /// With `overcommit`, the queue may shrink below what its queue pairs have reserved.
+    pub(crate) fn resize_or_overcommit(&mut self, capacity: u32, overcommit: bool) -> Result<()> {
         let CqSize { entries, lag, capacity } =
             CqSize::for_capacity(&self.shared.context.hca, capacity)?;
         let mut current = lock(&self.shared.capacity);
-        if capacity < current.capacity && u64::from(capacity) < current.reserved {
+        if !overcommit && capacity < current.capacity && u64::from(capacity) < current.reserved {
             return Err(Error::BelowReserved { capacity, reserved: current.reserved });
         }
         self.ring.sync_consumer_index();
@@ -220,14 +225,19 @@ impl CompletionQueue {
         &mut self,
         waker: &Waker,
     ) -> Poll<Result<Completion, PollError>> {
-        let SharedCq { hardware, context, .. } = &*self.shared;
         let listen = || {
-            hardware.watch.waiter.register(waker, &context.hca.wake_queue);
+            self.shared.register(waker);
             Ok(())
         };
-        let arm = |index| hardware.arm(index, CqArmCommand::Any);
+        let arm = |index| self.shared.hardware.arm(index, CqArmCommand::Any);
         let polled = self.ring.poll_or_arm(Completion::new, listen, arm);
         polled.transpose().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Arranges for `waker` to be woken at the CQ's next event.
+    #[cfg(feature = "raw")]
+    pub(crate) fn register(&self, waker: &Waker) {
+        self.shared.register(waker);
     }
 
     /// A file descriptor for an event loop to watch, together with
@@ -301,6 +311,10 @@ impl CompletionQueue {
 }
 
 impl SharedCq {
+    fn register(&self, waker: &Waker) {
+        self.hardware.watch.waiter.register(waker, &self.context.hca.wake_queue);
+    }
+
     /// Reserves `entries` of this CQ for a work queue. With `overcommit` this succeeds even if they
     /// are not free.
     pub fn reserve(&self, entries: u32, overcommit: bool) -> Result<Arc<CqReservation>> {

@@ -30,7 +30,7 @@ impl ProtectionDomain {
         })))
     }
 
-    pub(super) fn number(&self) -> u32 {
+    pub(crate) fn number(&self) -> u32 {
         self.0.pdn.number()
     }
 

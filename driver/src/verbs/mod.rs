@@ -16,7 +16,7 @@ mod partition;
 mod path;
 mod payload;
 mod port;
-mod posted;
+pub(crate) mod posted;
 mod qp;
 mod receiving;
 mod request;
@@ -48,6 +48,8 @@ pub(crate) use self::partition::{PkeyTable, is_same_partition, is_valid_pkey};
 pub use self::path::{GlobalRoute, Path, StaticRate};
 pub use self::payload::{AtomicDestination, Destination, Inline, Payload, RawSegment, RawSegments};
 pub use self::port::{Mtu, Port, PortCounters, PortInfo, PortState};
+#[cfg(feature = "raw")]
+pub(crate) use self::qp::SharedQp;
 pub(crate) use self::qp::{AckTimeout, QpAttrs, QpModifier, RemoteQp, UdQpRef};
 pub use self::qp::{
     Capacity, ConnectOptions, Endpoint, Message, MigrationState, Polled, QueuePair,

@@ -68,19 +68,6 @@ impl Notifying for Write {}
 pub(crate) trait EncodeOperation {
     const KIND: CompletionKind;
 
-    #[inline(always)]
-    fn opcode(has_immediate: bool) -> WqeOpcode {
-        match (Self::KIND, has_immediate) {
-            (CompletionKind::Write, false) => WqeOpcode::RdmaWrite,
-            (CompletionKind::Write, true) => WqeOpcode::RdmaWriteImm,
-            (CompletionKind::Read, _) => WqeOpcode::RdmaRead,
-            (CompletionKind::CompareSwap, _) => WqeOpcode::AtomicCs,
-            (CompletionKind::FetchAdd, _) => WqeOpcode::AtomicFa,
-            (_, false) => WqeOpcode::Send,
-            (_, true) => WqeOpcode::SendImm,
-        }
-    }
-
     /// Checks that the send queue can take this operation with a payload of `len` bytes.
     #[inline(always)]
     fn check(&self, _bounds: &Bounds, _len: u32) -> Result<(), PostError> {
@@ -120,7 +107,7 @@ impl EncodeOperation for Write {
 
     #[inline(always)]
     fn write(&self, wqe: &mut WqeWriter<'_>) {
-        push_raddr_segment(wqe, self.0);
+        wqe.push(self.0.segment());
     }
 }
 
@@ -134,7 +121,7 @@ impl EncodeOperation for Read {
 
     #[inline(always)]
     fn write(&self, wqe: &mut WqeWriter<'_>) {
-        push_raddr_segment(wqe, self.0);
+        wqe.push(self.0.segment());
     }
 }
 
@@ -148,7 +135,7 @@ impl EncodeOperation for CompareSwap {
 
     #[inline(always)]
     fn write(&self, wqe: &mut WqeWriter<'_>) {
-        push_raddr_segment(wqe, self.at);
+        wqe.push(self.at.segment());
         wqe.push(AtomicSegment { swap_add: self.new.into(), compare: self.expected.into() });
     }
 }
@@ -163,7 +150,7 @@ impl EncodeOperation for FetchAdd {
 
     #[inline(always)]
     fn write(&self, wqe: &mut WqeWriter<'_>) {
-        push_raddr_segment(wqe, self.at);
+        wqe.push(self.at.segment());
         wqe.push(AtomicSegment { swap_add: self.addend.into(), compare: 0.into() });
     }
 }
@@ -184,10 +171,27 @@ fn check_atomic(bounds: &Bounds, len: u32, at: RemoteAddress) -> Result<(), Post
     }
 }
 
-#[inline(always)]
-fn push_raddr_segment(
-    wqe: &mut WqeWriter<'_>,
-    RemoteAddress { address, key: rkey }: RemoteAddress,
-) {
-    wqe.push(RaddrSegment { raddr: address.into(), rkey: rkey.into(), reserved: 0.into() });
+impl CompletionKind {
+    /// The opcode of a send queue's request of this kind.
+    #[inline(always)]
+    pub(crate) fn wqe_opcode(self, has_immediate: bool) -> WqeOpcode {
+        match (self, has_immediate) {
+            (Self::Write, false) => WqeOpcode::RdmaWrite,
+            (Self::Write, true) => WqeOpcode::RdmaWriteImm,
+            (Self::Read, _) => WqeOpcode::RdmaRead,
+            (Self::CompareSwap, _) => WqeOpcode::AtomicCs,
+            (Self::FetchAdd, _) => WqeOpcode::AtomicFa,
+            (Self::Bind, _) => WqeOpcode::BindMw,
+            (_, false) => WqeOpcode::Send,
+            (_, true) => WqeOpcode::SendImm,
+        }
+    }
+}
+
+impl RemoteAddress {
+    /// The segment of a WQE that names this address.
+    #[inline(always)]
+    pub(crate) fn segment(self) -> RaddrSegment {
+        RaddrSegment { raddr: self.address.into(), rkey: self.key.into(), reserved: 0.into() }
+    }
 }

@@ -6,7 +6,7 @@ use mthca_abi::wire::sa;
 
 use super::{Port, PortInfo};
 use crate::error::{Error, Result, within};
-use crate::hca::{AhAttrs, EncodedPath};
+use crate::hca::AhAttrs;
 
 /// The way to a port or a multicast group, which InfiniBand calls an address vector. It is used for
 /// an [`AddressHandle`](crate::AddressHandle), or as a connection's [alternate
@@ -159,12 +159,6 @@ impl Path {
             traffic_class: route.traffic_class,
             flow_label: within("a flow label", route.flow_label, (1 << 20) - 1)?,
         })
-    }
-
-    /// Checks the path, and encodes it in the card's layout, from which a UD address vector is
-    /// made.
-    pub(super) fn encode(&self, port: &Port, info: &PortInfo) -> Result<EncodedPath> {
-        Ok(self.ah_attrs(port, info)?.encode(&port.context.hca))
     }
 }
 

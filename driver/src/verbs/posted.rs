@@ -76,7 +76,7 @@ impl Summary {
 
 impl Posted {
     #[inline(always)]
-    fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &Summary {
         let (Self::Owned(summary, _)
         | Self::Shared(summary, _)
         | Self::Region(summary, _)

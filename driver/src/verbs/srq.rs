@@ -51,7 +51,7 @@ use crate::ring::shared_slots::{SrqProducer, SrqSlots};
 /// ```
 #[doc(alias("ibv_srq", "SRQ"))]
 pub struct SharedReceiveQueue<T> {
-    ring: SrqRing<Posted>,
+    pub(crate) ring: SrqRing<Posted>,
     bounds: Bounds,
     pub(super) shared: Arc<SharedSrq>,
     transport: PhantomData<T>,
@@ -108,7 +108,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
         // One WQE always stays unposted, as the tail of the list to which freed WQEs are linked.
         let wqes = (depth.max(1) + 1).next_power_of_two();
         let depth = (wqes - 1).min(limits.shared_receive_depth);
-        let shape = receive_shape::<T>(depth, segments, limits.shared_receive_segments)?;
+        let shape = receive_shape(T::DATAGRAM, depth, segments, limits.shared_receive_segments)?;
         let shape = QueueShape { capacity: depth + 1, ..shape };
 
         let producer = SrqProducer::new(shape.capacity);
@@ -176,6 +176,12 @@ impl<T: Transport> SharedReceiveQueue<T> {
     pub fn arm(&self, limit: u32) -> Result<()> {
         let limit = within("a shared receive queue's low mark", limit, self.depth())?;
         self.shared.hardware.arm(limit as u16)
+    }
+
+    /// Asks the card for the SRQ limit, which is 0 once its event has been raised.
+    #[cfg(feature = "raw")]
+    pub(crate) fn limit(&self) -> Result<u16> {
+        self.shared.hardware.query_limit()
     }
 
     /// Posts a receive, as [`ReceiveQueue::post`](crate::ReceiveQueue::post) does.

@@ -4,7 +4,6 @@
 
 use mthca_abi::card::wqe::MIN_STRIDE;
 
-use super::Transport;
 use crate::error::{Result, within};
 use crate::hca::QueueShape;
 
@@ -12,9 +11,14 @@ use crate::hca::QueueShape;
 pub const UNIT: u32 = mthca_abi::card::wqe::DS_UNIT as u32;
 
 /// The shape of a receive queue or an SRQ whose WQEs hold `segments` buffers, of at most `limit`. A
-/// WQE also has one unit for its header and, for UD, one for the GRH's scatter entry.
-pub fn receive_shape<T: Transport>(capacity: u32, segments: u32, limit: u32) -> Result<QueueShape> {
-    let grh_segments = u32::from(T::DATAGRAM);
+/// WQE also has one unit for its header and, if the GRH goes to a side table, one for that.
+pub fn receive_shape(
+    has_grh_table: bool,
+    capacity: u32,
+    segments: u32,
+    limit: u32,
+) -> Result<QueueShape> {
+    let grh_segments = u32::from(has_grh_table);
     let segments = within("a receive segment count", segments, limit - grh_segments)?.max(1);
     Ok(QueueShape { capacity, stride: stride((1 + grh_segments + segments) * UNIT), segments })
 }

@@ -31,16 +31,22 @@ pub enum Transition {
     SqErr2Rts,
     /// From any state to the error state, which flushes both queues.
     Any2Err,
+    /// Changes attributes of a QP that stays in Init.
+    Init2Init,
+    /// Like [`Rts2Sqd`](Self::Rts2Sqd), with no event.
+    Rts2SqdWithoutEvent,
+    /// Changes attributes of a QP whose send queue has drained.
+    Sqd2Sqd,
 }
 
 impl Transition {
     /// The state that the QP is in after this transition.
     pub fn target(self) -> QpState {
         match self {
-            Self::Rst2Init => QpState::Init,
+            Self::Rst2Init | Self::Init2Init => QpState::Init,
             Self::Init2Rtr => QpState::Rtr,
             Self::Rtr2Rts | Self::Rts2Rts | Self::Sqd2Rts | Self::SqErr2Rts => QpState::Rts,
-            Self::Rts2Sqd => QpState::Sqd,
+            Self::Rts2Sqd | Self::Rts2SqdWithoutEvent | Self::Sqd2Sqd => QpState::Sqd,
             Self::Any2Err => QpState::Error,
         }
     }
@@ -51,7 +57,9 @@ impl Transition {
             Self::Init2Rtr => Opcode::INIT2RTR_QP,
             Self::Rtr2Rts => Opcode::RTR2RTS_QP,
             Self::Rts2Rts => Opcode::RTS2RTS_QP,
-            Self::Rts2Sqd => Opcode::RTS2SQD_QP,
+            Self::Rts2Sqd | Self::Rts2SqdWithoutEvent => Opcode::RTS2SQD_QP,
+            Self::Init2Init => Opcode::INIT2INIT_QP,
+            Self::Sqd2Sqd => Opcode::SQD2SQD_QP,
             Self::Sqd2Rts => Opcode::SQD2RTS_QP,
             Self::SqErr2Rts => Opcode::SQERR2RTS_QP,
             Self::Any2Err => Opcode::TO_ERR_QP,
@@ -155,6 +163,12 @@ commands! {
         /// The SRQ's number.
         srqn: u32,
     } -> InMailbox<[u8; 32]> = HcrRequest::new(Opcode::HW2SW_SRQ).in_modifier(srqn);
+
+    /// QUERY_SRQ: reads a shared receive queue's context, in the layout of the card's generation.
+    QuerySrq {
+        /// The SRQ's number.
+        srqn: u32,
+    } -> InMailbox<[u8; 32]> = HcrRequest::new(Opcode::QUERY_SRQ).in_modifier(srqn);
 
     /// ARM_SRQ: asks for one event when an SRQ runs low.
     ArmSrq {

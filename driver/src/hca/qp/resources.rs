@@ -11,11 +11,11 @@ use mthca_abi::card::doorbell::DbType;
 use mthca_abi::card::qp::ServiceType;
 
 use super::context::{QueueLocations, base_context};
-use super::{QpNumber, QpStateMachine};
+use super::{QpChanges, QpNumber, QpStateMachine};
 use crate::error::Result;
 use crate::hca::doorbell_records::OwnedDbRecord;
 use crate::hca::queue_memory::QueueMemory;
-use crate::hca::{Hca, MptAccess, QueueShape};
+use crate::hca::{Hca, MptAccess, QueueShape, Transition};
 use crate::platform::Deadline;
 use crate::platform::sync::lock;
 use crate::ring::receive::{ReceiveRing, ReceiveWqes};
@@ -31,6 +31,7 @@ const LAST_WQE_POLL_INTERVAL: Duration = Duration::from_micros(50);
 pub struct QpInitAttrs {
     pub service: ServiceType,
     pub pd: u32,
+    /// The port of QP0 or QP1. Other QPs get theirs at RST2INIT.
     pub port: u8,
     pub send_cqn: u32,
     pub receive_cqn: u32,
@@ -38,6 +39,8 @@ pub struct QpInitAttrs {
     pub send: QueueShape,
     /// The receive queue's capacity is 0 if the QP has an SRQ.
     pub receive: QueueShape,
+    /// Whether each receive's GRH goes to a side table, and not into the application's buffers.
+    pub has_grh_table: bool,
 }
 
 /// A QP on the card. Its owner calls [`reset`](Self::reset) before dropping it, because a drop
@@ -88,7 +91,7 @@ impl HardwareQp {
         let address_vectors_len =
             if is_ud && hca.model.is_tavor() { send.side_table().len() } else { 0 };
         let len = attrs.send_base() + send.len() + address_vectors_len;
-        let has_grhs = is_ud && receive.capacity > 0;
+        let has_grhs = attrs.has_grh_table && receive.capacity > 0;
 
         let send_record = OwnedDbRecord::new(hca, DbType::Sq, qpn.value())?;
         let receive_record = OwnedDbRecord::new(hca, DbType::Rq, qpn.value())?;
@@ -181,8 +184,8 @@ impl HardwareQp {
     }
 
     /// Takes the QP from the reset state to Init, in which receives may be posted.
-    pub fn init(&mut self, pkey_index: u8, qkey: u32) -> Result<()> {
-        self.state_machine.rst2init(self.attrs.port, pkey_index, qkey)?;
+    pub fn init(&mut self, changes: &QpChanges) -> Result<()> {
+        self.state_machine.modify(Transition::Rst2Init, changes)?;
         self.is_reset = false;
         if let Some(srqn) = self.attrs.srqn {
             lock(&self.hca().srqn_of_qp).insert(self.qpn.value(), srqn);
@@ -203,7 +206,7 @@ impl HardwareQp {
             lock(&hca.last_wqe_reached).contains(&self.index())
         };
         if !poll_for_event() {
-            self.state_machine.any2err()?;
+            self.state_machine.run(Transition::Any2Err)?;
         }
         let deadline = Deadline::after(hca.platform(), LAST_WQE_TIMEOUT);
         while !poll_for_event() {

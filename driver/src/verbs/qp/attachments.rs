@@ -44,6 +44,11 @@ impl Attachments {
         Ok(())
     }
 
+    #[cfg(feature = "raw")]
+    pub fn is_empty(&self) -> bool {
+        lock(&self.groups).is_empty()
+    }
+
     pub(super) fn detach_all(&self) {
         let mut groups = lock(&self.groups);
         while let Some(mgid) = groups.pop_first() {

@@ -38,7 +38,7 @@ pub struct QueuePairBuilder<T> {
     send_cq: Arc<SharedCq>,
     receive_cq: Arc<SharedCq>,
     port: Port,
-    domain: ProtectionDomain,
+    pub(crate) domain: ProtectionDomain,
     transport: PhantomData<T>,
 }
 
@@ -214,11 +214,24 @@ impl<T: Transport> QueuePairBuilder<T> {
     }
 
     pub(in crate::verbs) fn build_with_qpn(self, qpn: QpNumber) -> Result<QueuePair<T>> {
+        let psn = self.psn;
+        QueuePair::start(self.create(qpn, T::SERVICE, T::DATAGRAM)?, psn)
+    }
+
+    /// Creates a QP of `service`, and leaves it in the reset state. With `has_grh_table`, the GRH of
+    /// each receive goes to a side table.
+    pub(crate) fn create(
+        self,
+        qpn: QpNumber,
+        service: ServiceType,
+        has_grh_table: bool,
+    ) -> Result<SharedQp> {
         self.check()?;
         let pkey_index = self.initial_pkey_index()? as u8;
         let Self { mut wanted, overcommit, srq, send_cq, receive_cq, port, domain, .. } = self;
         wanted.receive_depth = if srq.is_some() { 0 } else { wanted.receive_depth };
-        let Granted { capacity, send, receive } = wanted.grant::<T>(&domain.hca().limits)?;
+        let Granted { capacity, send, receive } =
+            wanted.grant(service, has_grh_table, &domain.hca().limits)?;
         let send_reservation = send_cq.reserve(capacity.send_depth, overcommit)?;
         let receive_reservation = match &srq {
             Some(srq) => srq.reserve(&receive_cq, overcommit)?,
@@ -229,7 +242,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             QueueBuffers::new(&domain, receive.wqes(), self.receive_buffer_len)?;
 
         let attrs = QpInitAttrs {
-            service: T::SERVICE,
+            service,
             pd: domain.number(),
             port: port.number(),
             send_cqn: send_cq.hardware.number(),
@@ -237,10 +250,11 @@ impl<T: Transport> QueuePairBuilder<T> {
             srqn: srq.as_ref().map(|srq| srq.hardware.number()),
             send,
             receive,
+            has_grh_table,
         };
         let hardware = HardwareQp::new(domain.hca(), qpn, attrs)?;
         let groups = Attachments::new(domain.hca(), hardware.qpn.value());
-        let shared = SharedQp {
+        Ok(SharedQp {
             hardware,
             capacity,
             pkey_index,
@@ -254,8 +268,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             srq,
             port,
             domain,
-        };
-        QueuePair::start(shared, self.psn)
+        })
     }
 
     /// The P_Key index for RST2INIT. A connected QP without a chosen index gets its real one at

@@ -2,11 +2,11 @@
 //!
 //! Linux sizes its WQEs in `mthca_alloc_wqe_buf`.
 
+use mthca_abi::card::qp::ServiceType;
 use mthca_abi::card::wqe::{INLINE_HEADER_SIZE, RaddrSegment, UdSegment};
 
 use crate::error::{Result, within};
 use crate::hca::{Limits, QueueShape};
-use crate::verbs::Transport;
 use crate::verbs::wqe_size::{UNIT, receive_shape, stride};
 
 /// The sizes of a queue pair's send queue and receive queue.
@@ -41,7 +41,12 @@ pub(super) struct Granted {
 impl Capacity {
     /// Checks the wanted sizes against `limits`, and rounds them up to what the rings will really
     /// hold.
-    pub(super) fn grant<T: Transport>(self, limits: &Limits) -> Result<Granted> {
+    pub(super) fn grant(
+        self,
+        service: ServiceType,
+        has_grh_table: bool,
+        limits: &Limits,
+    ) -> Result<Granted> {
         let depth = |what, wanted: u32| match within(what, wanted, limits.queue_depth)? {
             0 => Ok(0),
             depth => Result::<u32>::Ok(depth.next_power_of_two().min(limits.queue_depth)),
@@ -51,8 +56,11 @@ impl Capacity {
 
         // Before its data, a send WQE has one 16-byte unit for its `NextSegment` and control
         // segment, and then a UD segment or a remote address segment.
-        let address_segment =
-            if T::DATAGRAM { size_of::<UdSegment>() } else { size_of::<RaddrSegment>() };
+        let address_segment = if service == ServiceType::Ud {
+            size_of::<UdSegment>()
+        } else {
+            size_of::<RaddrSegment>()
+        };
         let (preamble, inline_header) = (UNIT + address_segment as u32, INLINE_HEADER_SIZE as u32);
         within("a send segment count", self.send_segments, limits.segments)?;
         within("an inline length", self.inline_len, limits.wqe_size - preamble - inline_header)?;
@@ -65,7 +73,8 @@ impl Capacity {
             segments: limits.segments.min(data_len / UNIT),
         };
 
-        let receive = receive_shape::<T>(receive_depth, self.receive_segments, limits.segments)?;
+        let receive =
+            receive_shape(has_grh_table, receive_depth, self.receive_segments, limits.segments)?;
         let (send_segments, receive_segments) = (send.segments, receive.segments);
         let capacity = Self {
             send_depth,

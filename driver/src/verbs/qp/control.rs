@@ -9,7 +9,7 @@ use super::modifier::check_unicast;
 use super::shared::SharedQp;
 use super::{QueuePair, ReceiveQueue, SendQueue};
 use crate::error::{Error, QueuePairState, Refused, Result};
-use crate::hca::{AltPath, MigrationState};
+use crate::hca::{AltPath, MigrationState, QpChanges, Transition};
 use crate::verbs::{Connected, Mtu, Path, Port, Transport};
 
 /// The attributes of a queue pair, as the card reports them at one moment.
@@ -51,7 +51,7 @@ impl SharedQp {
     pub fn query(&self) -> Result<QueuePairInfo> {
         let queried = self.state_machine().query()?;
         Ok(QueuePairInfo {
-            state: queried.state,
+            state: queried.public_state()?,
             port: queried.primary_path.port,
             pkey_index: queried.primary_path.pkey_index.into(),
             mtu: Mtu::from_code(queried.path_mtu),
@@ -118,7 +118,7 @@ impl<T: Transport> SendQueue<T> {
     #[doc(alias("ibv_modify_qp", "IBV_QPS_SQD"))]
     pub fn drain(&self) -> Result<()> {
         self.shared.require_rts("drain")?;
-        self.shared.state_machine().rts2sqd()
+        self.shared.state_machine().run(Transition::Rts2Sqd)
     }
 
     /// Returns the queue pair to the ready-to-send (RTS) state after it has
@@ -151,8 +151,10 @@ impl<T: Transport> SendQueue<T> {
     #[doc(alias = "ibv_modify_qp")]
     pub fn resume(&self) -> Result<()> {
         match (self.state()?, self.ring.outstanding()) {
-            (QueuePairState::Drained, _) => self.shared.state_machine().sqd2rts(),
-            (QueuePairState::SendError, 0) => self.shared.state_machine().sqerr2rts(),
+            (QueuePairState::Drained, _) => self.shared.state_machine().run(Transition::Sqd2Rts),
+            (QueuePairState::SendError, 0) => {
+                self.shared.state_machine().run(Transition::SqErr2Rts)
+            }
             (QueuePairState::SendError, requests) => Err(Error::Outstanding { requests }),
             (state, _) => Err(Error::WrongState { action: "resume", state }),
         }
@@ -172,7 +174,7 @@ impl<T: Transport> SendQueue<T> {
     /// Only the [common ones](crate::Error#common-errors).
     #[doc(alias("ibv_modify_qp", "IBV_QPS_ERR"))]
     pub fn fail(&self) -> Result<()> {
-        self.shared.state_machine().any2err()
+        self.shared.state_machine().run(Transition::Any2Err)
     }
 
     /// Resets the queue pair, and returns it as it was when built, with the same number and a new
@@ -241,7 +243,7 @@ impl<T: Connected> SendQueue<T> {
         shared.domain.check_device("port", &port.context)?;
         shared.domain.hca().limits.require(DevLimFlags::AUTO_PATH_MIG, "path migration")?;
         shared.require_rts("set an alternate path of")?;
-        let primary = shared.state_machine().query_primary_path()?;
+        let primary = shared.state_machine().query()?.primary_path;
         let path = check_unicast(path)?.ah_attrs(port, &port.info()?)?;
         let mut pkey_index = primary.pkey_index;
         if port.number() != primary.port {
@@ -250,13 +252,16 @@ impl<T: Connected> SendQueue<T> {
                 Port::new(&port.context, primary.port)?.partitions()?.pkey(pkey_index.into());
             pkey_index = port.partitions()?.index_of(pkey)? as u8;
         }
-        shared.state_machine().rts2rts_rearm(&AltPath {
+        let alt_path = Some(AltPath {
             path,
             port: port.number(),
             pkey_index,
             ack_timeout: primary.ack_timeout,
             rnr_retry: primary.rnr_retry,
-        })
+        });
+        let migration = Some(MigrationState::Rearming);
+        let changes = QpChanges { alt_path, migration, ..QpChanges::default() };
+        shared.state_machine().modify(Transition::Rts2Rts, &changes)
     }
 
     /// Moves to the alternate path now. The peer follows at the next packet.
@@ -289,6 +294,8 @@ impl<T: Connected> SendQueue<T> {
         if self.shared.require_rts("migrate")?.migration != MigrationState::Armed {
             return Err(Error::Invalid("a migration before the alternate path is armed"));
         }
-        self.shared.state_machine().rts2rts_migrate()
+        let changes =
+            QpChanges { migration: Some(MigrationState::Migrated), ..QpChanges::default() };
+        self.shared.state_machine().modify(Transition::Rts2Rts, &changes)
     }
 }

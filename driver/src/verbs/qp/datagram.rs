@@ -8,7 +8,7 @@ use super::{QueuePair, ReceiveQueue, SendQueue};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::{Refused, Result};
-use crate::hca::RtsAttrs;
+use crate::hca::{QpChanges, Transition};
 use crate::verbs::{Payload, Port, ProtectionDomain, Recipient, Request, Ud};
 
 /// What the fabric layer needs to know of a UD QP, to advertise it as a service or to join it to a
@@ -50,8 +50,9 @@ impl QueuePair<Ud> {
     #[doc(alias = "ibv_modify_qp")]
     pub fn activate(self) -> Result<(SendQueue<Ud>, ReceiveQueue<Ud>)> {
         let state_machine = self.send.shared.state_machine();
-        state_machine.init2rtr_datagram()?;
-        state_machine.rtr2rts(&RtsAttrs { sq_psn: self.psn, ..RtsAttrs::default() })?;
+        state_machine.run(Transition::Init2Rtr)?;
+        let changes = QpChanges { sq_psn: Some(self.psn), ..QpChanges::default() };
+        state_machine.modify(Transition::Rtr2Rts, &changes)?;
         Ok((self.send, self.receive))
     }
 }

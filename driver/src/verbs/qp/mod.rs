@@ -33,5 +33,7 @@ pub use self::queue_pair::QueuePair;
 pub use self::receive::ReceiveQueue;
 pub use self::send::SendQueue;
 pub use self::send_batch::SendBatch;
+#[cfg(feature = "raw")]
+pub use self::shared::SharedQp;
 pub use crate::error::QueuePairState;
 pub use crate::hca::MigrationState;

@@ -2,12 +2,13 @@
 //! manager can hold. This file checks the attributes, and `hca::qp` encodes them.
 
 use mthca_abi::card::Number;
+use mthca_abi::card::qp::ServiceType;
 use mthca_abi::wire::header::FIRST_MULTICAST_LID;
 
 use super::options::QpAttrs;
 use super::shared::SharedQp;
 use crate::error::{Error, Result, within};
-use crate::hca::{QpStateMachine, RtrAttrs, RtsAttrs};
+use crate::hca::{QpChanges, QpStateMachine, RemoteAccess, Transition};
 use crate::ring::wq_table::PeerQpCell;
 use crate::verbs::{Path, Port, PortInfo};
 
@@ -47,7 +48,7 @@ impl QpModifier {
             qpn: shared.number(),
             starting_psn: psn,
             pkey_index: shared.is_pkey_index_chosen.then_some(shared.pkey_index.into()),
-            is_reliable: state_machine.is_rc(),
+            is_reliable: state_machine.service() == ServiceType::Rc,
             has_srq: shared.srq.is_some(),
             peer: shared.peer.clone(),
             state_machine,
@@ -68,31 +69,44 @@ impl QpModifier {
         let mtu = attrs.mtu.unwrap_or(info.mtu);
         within("an MTU", mtu.bytes(), info.max_mtu.bytes())?;
         let pkey_index_changes = remote.pkey_index != self.pkey_index.unwrap_or(0);
-        self.state_machine.init2rtr_connected(&RtrAttrs {
-            path,
+        let (read, write, atomic) = (attrs.remote_reads, attrs.remote_writes, attrs.remote_atomics);
+        let max_dest_rd_atomic = self.if_reliable(attrs.max_dest_rd_atomic);
+        let access = RemoteAccess { read, write, atomic }.at_depth(max_dest_rd_atomic.unwrap_or(0));
+        let changes = QpChanges {
+            path: Some(path),
+            // INIT2RTR may change the P_Key index (`qp_state_table` in Linux's `core/verbs.c`).
             pkey_index: pkey_index_changes.then_some(remote.pkey_index as u8),
-            path_mtu: mtu as u8,
-            dest_qpn,
-            rq_psn,
-            remote_writes: attrs.remote_writes,
-            remote_reads: attrs.remote_reads,
-            remote_atomics: attrs.remote_atomics,
-            max_dest_rd_atomic: attrs.max_dest_rd_atomic,
-            min_rnr_timer: attrs.min_rnr_timer,
-        })?;
+            path_mtu: Some(mtu as u8),
+            dest_qpn: Some(dest_qpn),
+            rq_psn: Some(rq_psn),
+            remote_access: Some(access),
+            max_dest_rd_atomic,
+            min_rnr_timer: self.if_reliable(attrs.min_rnr_timer),
+            ..QpChanges::default()
+        };
+        self.state_machine.modify(Transition::Init2Rtr, &changes)?;
         self.peer.set(remote.path.lid, remote.qpn);
         Ok(())
     }
 
     /// Takes the QP from RTR to RTS. Its first packet will have `sq_psn`.
     pub fn modify_to_rts(&self, sq_psn: u32, attrs: &QpAttrs) -> Result<()> {
-        self.state_machine.rtr2rts(&RtsAttrs {
-            sq_psn,
-            ack_timeout: attrs.ack_timeout.code(),
-            retry_count: attrs.retry_count,
-            rnr_retry: attrs.rnr_retry,
-            max_rd_atomic: attrs.max_rd_atomic,
-        })
+        // The card takes a power of two. Rounding down keeps within what the peer has agreed to.
+        let max_rd_atomic = attrs.max_rd_atomic.checked_ilog2().map_or(0, |log| 1 << log);
+        let changes = QpChanges {
+            sq_psn: Some(sq_psn),
+            ack_timeout: self.if_reliable(attrs.ack_timeout.code()),
+            retry_count: self.if_reliable(attrs.retry_count),
+            rnr_retry: self.if_reliable(attrs.rnr_retry),
+            max_rd_atomic: self.if_reliable(max_rd_atomic),
+            ..QpChanges::default()
+        };
+        self.state_machine.modify(Transition::Rtr2Rts, &changes)
+    }
+
+    /// An attribute that RC has and UC does not.
+    fn if_reliable(&self, attribute: u8) -> Option<u8> {
+        self.is_reliable.then_some(attribute)
     }
 
     /// Asks the card whether the QP is in the error state.

@@ -25,7 +25,7 @@ impl<T: Transport> QueuePair<T> {
     /// Takes the QP from the reset state to Init, with empty work queues. Without a `psn`, the
     /// starting PSN is random.
     pub(super) fn start(mut shared: SharedQp, psn: Option<u32>) -> Result<Self> {
-        let (send_ring, receive_ring) = shared.start()?;
+        let (send_ring, receive_ring) = shared.start(&shared.initial_attributes())?;
         let psn = psn.unwrap_or_else(|| shared.domain.hca().random() & Number::MASK);
         let shared = Arc::new(shared);
         Ok(Self {

@@ -54,7 +54,7 @@ impl<O: EncodeOperation, P: Payload> CheckedRequest<O, P> {
     #[inline(always)]
     pub fn link_fields(&self) -> NextSegmentFields {
         let Request { immediate, fence, .. } = self.request;
-        NextSegmentFields { opcode: O::opcode(immediate.is_some()), fence }
+        NextSegmentFields { opcode: O::KIND.wqe_opcode(immediate.is_some()), fence }
     }
 
     /// Writes the WQE from its control segment on, and returns what its slot keeps.

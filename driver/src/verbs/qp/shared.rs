@@ -3,10 +3,12 @@
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
+use mthca_abi::card::qp::ServiceType;
+
 use super::Capacity;
 use super::attachments::Attachments;
 use crate::error::Result;
-use crate::hca::{HardwareQp, QpStateMachine};
+use crate::hca::{HardwareQp, QpChanges, QpStateMachine, RemoteAccess};
 use crate::platform::sync::lock;
 use crate::ring::receive::ReceiveRing;
 use crate::ring::send::SendRing;
@@ -112,10 +114,27 @@ impl SharedQp {
         [&self.send, &self.receive]
     }
 
+    /// What RST2INIT sets for the safe verbs. A connected QP starts with all remote access off.
+    pub(super) fn initial_attributes(&self) -> QpChanges {
+        let service = self.state_machine().service();
+        let is_connected = matches!(service, ServiceType::Rc | ServiceType::Uc);
+        QpChanges {
+            // The port of QP0 or QP1 is fixed by its QPN.
+            port: (service != ServiceType::Mlx).then_some(self.port.number()),
+            pkey_index: Some(self.pkey_index),
+            qkey: (!is_connected).then_some(self.qkey),
+            remote_access: is_connected.then(RemoteAccess::default),
+            ..QpChanges::default()
+        }
+    }
+
     /// Takes the QP from the reset state to Init, and returns the rings of its empty work queues.
-    pub fn start(&mut self) -> Result<(SendRing<Posted>, ReceiveRing<Posted>)> {
+    pub fn start(
+        &mut self,
+        changes: &QpChanges,
+    ) -> Result<(SendRing<Posted>, ReceiveRing<Posted>)> {
         let (send, mut receive) = self.hardware.new_work_queues();
-        self.hardware.init(self.pkey_index, self.qkey)?;
+        self.hardware.init(changes)?;
 
         if let Some(srq) = &self.srq {
             receive.polled.requests = WqRequests::Srq(Arc::clone(&srq.slots));
@@ -150,6 +169,32 @@ impl SharedQp {
         self.hardware.clear()
     }
 
+    /// Like [`reset`](Self::reset), whatever is outstanding: the pollers cancel that. They must
+    /// have done so before the QP is started again.
+    #[cfg(feature = "raw")]
+    pub fn reset_and_cancel(&mut self) -> Result<()> {
+        if self.stop() {
+            self.detach_queues();
+        }
+        self.domain.hca().check_health()?;
+        self.hardware.clear()
+    }
+
+    /// Takes the work queues of a QP that has been reset from their pollers, which cancel the
+    /// requests that are left.
+    fn detach_queues(&mut self) {
+        for queue in [&mut self.send, &mut self.receive] {
+            let Some(id) = queue.id.take() else { continue };
+            // The CQ may still hold CQEs of this queue. Until the poller has read them, the QPN and
+            // the room in the CQ must not be reused.
+            let guard: QpnGuard =
+                Box::new((Arc::clone(&self.hardware.qpn), Arc::clone(&queue.reservation)));
+            let is_idle = queue.outstanding() == Some(0) && !queue.may_have_surplus_flushes();
+            queue.cq.wq_updates.detach(id, (!is_idle).then_some(guard));
+            (queue.slots, queue.was_software_flushed) = (None, false);
+        }
+    }
+
     /// Ends the QP's connection, and resets the QP. Returns whether the card has provably let go of
     /// its requests.
     fn stop(&mut self) -> bool {
@@ -174,15 +219,10 @@ impl Drop for SharedQp {
             return;
         }
         drop(ManuallyDrop::into_inner(posted));
-        for queue in self.bindings() {
-            let Some(id) = queue.id else { continue };
-            // The CQ may still hold CQEs of this queue. Until the poller has read them, the QPN and
-            // the room in the CQ must not be reused.
-            let guard: QpnGuard =
-                Box::new((Arc::clone(&self.hardware.qpn), Arc::clone(&queue.reservation)));
-            let is_idle = queue.outstanding() == Some(0) && !queue.may_have_surplus_flushes();
-            queue.cq.wq_updates.detach(id, (!is_idle).then_some(guard));
-            queue.cq.hardware.watch.wake();
+        let was_started = self.send.id.is_some();
+        self.detach_queues();
+        if was_started {
+            self.bindings().iter().for_each(|queue| queue.cq.hardware.watch.wake());
         }
     }
 }

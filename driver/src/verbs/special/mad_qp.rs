@@ -15,7 +15,7 @@ use mthca_abi::wire::mad::{MAD_SIZE, Mad, QP1_QKEY};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use crate::error::{Error, Result, WorkError};
-use crate::hca::{QpNumber, RtsAttrs, SpecialQpType};
+use crate::hca::{QpChanges, QpNumber, SpecialQpType, Transition};
 use crate::ring::completion::{PolledRequest, RequestOutcome};
 use crate::ring::send::NextSegmentFields;
 use crate::verbs::posted::{Posted, Summary};
@@ -84,13 +84,14 @@ impl MadQp {
         for _ in 0..receive_depth {
             qp.receive.post(pool.take()?, 0)?;
         }
-        qp.send.shared.state_machine().init2rtr_datagram()?;
+        qp.send.shared.state_machine().run(Transition::Init2Rtr)?;
         Ok(Self { qp, which, cq, pool })
     }
 
     /// Takes the QP from RTR to RTS, with a starting PSN of 0.
     pub(super) fn modify_to_rts(&self) -> Result<()> {
-        self.qp.send.shared.state_machine().rtr2rts(&RtsAttrs::default())
+        let changes = QpChanges { sq_psn: Some(0), ..QpChanges::default() };
+        self.qp.send.shared.state_machine().modify(Transition::Rtr2Rts, &changes)
     }
 
     /// Creates the port's QP1, the general services interface (GSI), and takes it to RTS.
@@ -207,7 +208,9 @@ impl MadQp {
         log!(WARN, %error, ?self.which, "a request of a management queue pair has failed");
         match self.qp.send.state()? {
             QueuePairState::Ready => Ok(()),
-            QueuePairState::SendError => self.qp.send.shared.state_machine().sqerr2rts(),
+            QueuePairState::SendError => {
+                self.qp.send.shared.state_machine().run(Transition::SqErr2Rts)
+            }
             _ => Err(Error::Work(error)),
         }
     }

@@ -1,0 +1,137 @@
+//! The process's one card. Opening a card resets it, so it stays open until the process ends, and
+//! every context shares it.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, process};
+
+use mthca::{Device, OpenOptions, Port, PortState};
+
+use crate::async_events::Router;
+use crate::errors::{ErrnoResult, errno_of, remark};
+use crate::export::Errno;
+
+const DEVICE_VARIABLE: &str = "MTHCA_DEVICE";
+const PORT_WAIT_VARIABLE: &str = "MTHCA_PORT_WAIT";
+const SUBNET_MANAGER_VARIABLE: &str = "MTHCA_SUBNET_MANAGER";
+const DEFAULT_PORT_WAIT: Duration = Duration::from_secs(15);
+
+/// C programs expect about as many objects as Linux's driver allows. An entry takes memory only once
+/// it is used, and each queue takes a memory key too.
+const QUEUES: u32 = 32_000;
+const MEMORY_KEYS: u32 = 100_000;
+
+static CARD: Mutex<Option<&'static Card>> = Mutex::new(None);
+
+pub(crate) struct Card {
+    pub device: Device,
+    pub router: Arc<Router>,
+    /// The process that opened the card. A child of `fork` has neither its threads nor its DMA memory.
+    owner: u32,
+}
+
+/// Locks a mutex. A panic has already been reported as `EIO`, and must not fail every later call.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An environment variable that is set and not blank.
+pub(crate) fn setting(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+/// The card that the environment names. If it names none, the user is told how to.
+pub(crate) fn named_card() -> Option<String> {
+    let name = setting(DEVICE_VARIABLE);
+    if name.is_none() {
+        remark(format!(
+            "{DEVICE_VARIABLE} names no card; start the program with `mthca run`, or set it to a PCI \
+             address from `mthca list`"
+        ));
+    }
+    name
+}
+
+impl Card {
+    /// The process's card, which the first call opens.
+    pub fn get() -> Result<&'static Self, Errno> {
+        let mut card = lock(&CARD);
+        match *card {
+            Some(card) if card.is_ours() => Ok(card),
+            _ => Ok(card.insert(Box::leak(Box::new(Self::open()?)))),
+        }
+    }
+
+    /// Whether this process has opened the card, and has not inherited it.
+    pub fn is_ours(&self) -> bool {
+        self.owner == process::id()
+    }
+
+    pub fn port(&self, number: u8) -> Result<Port, Errno> {
+        self.device.port(number).errno()
+    }
+
+    fn open() -> Result<Self, Errno> {
+        let name = named_card().ok_or(Errno::NODEV)?;
+        let wait = port_wait()?;
+        // A simulated switch has its own subnet manager.
+        let has_manager =
+            is_switched_on(SUBNET_MANAGER_VARIABLE)?.unwrap_or(!name.starts_with("switch:"));
+        let options = OpenOptions::new()
+            .subnet_manager(has_manager)
+            .queue_pairs(QUEUES)
+            .completion_queues(QUEUES)
+            .memory_regions(MEMORY_KEYS);
+        let device = options.open(&name).map_err(|error| {
+            remark(format!("cannot open {name}: {error}"));
+            errno_of(&error)
+        })?;
+        wait_for_a_port(&device, wait).errno()?;
+        let router = Router::start(device.events().errno()?);
+        Ok(Self { device, router, owner: process::id() })
+    }
+}
+
+/// Programs expect a port to be active already, as the kernel's driver brings it up at boot. If none
+/// becomes active, they get the card as it is.
+fn wait_for_a_port(device: &Device, timeout: Duration) -> mthca::Result<()> {
+    let (mut events, start) = (device.events()?, Instant::now());
+    loop {
+        for number in 1..=device.limits().ports {
+            if device.port(number)?.info()?.state == PortState::Active {
+                return Ok(());
+            }
+        }
+        let Some(left) = timeout.checked_sub(start.elapsed()) else { break };
+        events.wait(left);
+    }
+    if !timeout.is_zero() {
+        remark(format!(
+            "no port is active after {timeout:?}; check the cable and the subnet manager, or set \
+             {PORT_WAIT_VARIABLE} to other seconds"
+        ));
+    }
+    Ok(())
+}
+
+fn port_wait() -> Result<Duration, Errno> {
+    let Some(text) = setting(PORT_WAIT_VARIABLE) else { return Ok(DEFAULT_PORT_WAIT) };
+    let seconds = text.trim_end_matches('s').trim_end().parse().ok();
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
+        remark(format!("{PORT_WAIT_VARIABLE} is {text:?}, which is not a number of seconds"));
+        Errno::INVAL
+    })
+}
+
+fn is_switched_on(name: &str) -> Result<Option<bool>, Errno> {
+    let Some(text) = setting(name) else { return Ok(None) };
+    match &*text.to_lowercase() {
+        "1" | "yes" | "on" | "true" => Ok(Some(true)),
+        "0" | "no" | "off" | "false" => Ok(Some(false)),
+        _ => {
+            remark(format!("{name} is {text:?}, which is neither 1 nor 0"));
+            Err(Errno::INVAL)
+        }
+    }
+}
