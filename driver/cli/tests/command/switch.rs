@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::process::Command;
 use std::{env, fs};
 
-use mthca::sim::{Card, Model};
+use mthca::sim::{Card, Model, SwitchOptions};
 use mthca::{ConnectOptions, Device, Error, Event, Inline, Path, WorkError, access};
 use mthca_test_support::switch::Switch;
 use mthca_test_support::*;
@@ -184,15 +184,23 @@ fn opening_gives_up_on_a_switch_that_is_stopped() {
 
 #[test]
 fn the_peer_of_a_killed_process_runs_out_of_retries() {
-    let switch = Switch::start(Model::Tavor);
+    let folder = tempfile::tempdir().unwrap();
+    let pcap = folder.path().join("pcap");
+    let options =
+        SwitchOptions { model: Model::Tavor, pcap: Some(pcap.clone()), ..Default::default() };
+    let switch = Switch::with(&options);
     let run =
         |options: &str| Process::start(&format!("perf write {options} --device {}", switch.device));
     let server = run("--ip 192.0.2.2 --listen");
-    let mut client = run("--ip 192.0.2.1 --connect 192.0.2.2 --bandwidth --all --iters 2000");
-    // The first row of figures shows that the two are at work.
-    while !client.line().trim_start().starts_with("2 ") {}
+    let mut client = run("--ip 192.0.2.1 --connect 192.0.2.2 --bandwidth --iters 100000000");
+    // Setting up adds far less than this to the capture, so the writes are then under way.
+    while !fs::metadata(&pcap).is_ok_and(|capture| capture.len() > 4 << 20) {
+        assert!(client.0.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
     drop(server);
-    client.finish().unwrap_err();
+    let complaint = client.finish().unwrap_err();
+    assert!(complaint.contains("the peer did not answer"), "{complaint}");
     wait_for_ports(&switch, 1);
 }
 
