@@ -1,4 +1,5 @@
-//! Checks every declaration against `<infiniband/verbs.h>`, by way of a C program.
+//! Checks every declaration against `<infiniband/verbs.h>` and `<rdma/rdma_cma.h>`, by way of a C
+//! program.
 //!
 //! `MTHCA_RDMA_CORE` may name a directory to use in place of `/`, in which another release of
 //! Debian's packages is unpacked.
@@ -7,7 +8,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use super::{address, completion, context, device, event, memory, port, queue, request};
+use super::{
+    address, cm, completion, context, device, event, extended, memory, port, queue, request,
+};
 
 /// What Rust makes of a structure or a union.
 #[derive(Clone, Copy)]
@@ -22,23 +25,27 @@ pub(super) struct Type {
     pub fields: &'static [(&'static str, usize, usize)],
 }
 
-const TYPES: [&[Type]; 9] = [
+const TYPES: [&[Type]; 11] = [
     address::TYPES,
+    cm::TYPES,
     completion::TYPES,
     context::TYPES,
     device::TYPES,
     event::TYPES,
+    extended::TYPES,
     memory::TYPES,
     port::TYPES,
     queue::TYPES,
     request::TYPES,
 ];
 
-const CONSTANTS: [&[(&str, i64)]; 8] = [
+const CONSTANTS: [&[(&str, i64)]; 10] = [
     address::CONSTANTS,
+    cm::CONSTANTS,
     completion::CONSTANTS,
     device::CONSTANTS,
     event::CONSTANTS,
+    extended::CONSTANTS,
     memory::CONSTANTS,
     port::CONSTANTS,
     queue::CONSTANTS,
@@ -102,14 +109,15 @@ fn check_type(declared: &Type) -> String {
 }
 
 #[test]
-#[ignore = "needs gcc and libibverbs-dev"]
+#[ignore = "needs gcc, libibverbs-dev and librdmacm-dev"]
 fn the_declarations_match_the_header() {
     let root = PathBuf::from(env::var_os("MTHCA_RDMA_CORE").unwrap_or_else(|| "/".into()));
     let include = root.join("usr/include");
     let path = include.join("infiniband/verbs.h");
     let header = fs::read_to_string(&path).expect("cannot read verbs.h");
 
-    let mut program = format!("#include {path:?}\n{PRELUDE}\nint main(void) {{\n");
+    let cm = include.join("rdma/rdma_cma.h");
+    let mut program = format!("#include {path:?}\n#include {cm:?}\n{PRELUDE}\nint main(void) {{\n");
     for mut declared in TYPES.concat() {
         // rdma-core 44's structure ends where this field starts.
         if let [older @ .., ("active_speed_ex", offset, _)] = declared.fields
