@@ -81,6 +81,9 @@ pub use self::error::{
     Address, Error, ErrorKind, Fault, GroupMismatch, PollError, PoolEmpty, PostError, Refused,
     RejectReason, RequestError, Result, Service, ToAddress, WorkError,
 };
+#[cfg(feature = "raw")]
+#[doc(hidden)]
+pub use self::fabric::raw as raw_cm;
 pub use self::fabric::{
     Advertisement, Connecting, Connection, ConnectionRequest, DatagramService, Listener,
     ManagementInfo, MulticastGroup, PathRecord, RDMA_CM_QKEY, SubnetManagerInfo,

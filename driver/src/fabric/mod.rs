@@ -12,6 +12,8 @@ mod qp1;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "raw")]
+pub use self::api::raw;
 pub use self::api::{
     Advertisement, Connecting, Connection, ConnectionRequest, DatagramService, Listener,
     MulticastGroup, PathRecord, RDMA_CM_QKEY,

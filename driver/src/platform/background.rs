@@ -10,11 +10,12 @@ use std::{io, mem, ptr};
 const FAULTS: [libc::c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
-/// Starts a thread with every signal blocked, apart from [`FAULTS`].
+/// Starts a thread with every signal blocked, apart from those that a thread causes itself.
 ///
 /// The kernel gives a process's signal to any thread that has not blocked it, so a driver thread
 /// could take one that the application means to `sigwait` for. The caller's mask is changed around
 /// the spawn and inherited, so that the new thread never runs with the signals unblocked.
+#[allow(clippy::missing_errors_doc, reason = "they are those of `std::thread`")]
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     // SAFETY: all zeroes is a valid `sigset_t`, and every pointer is to one of the two locals.
     let callers_mask = unsafe {

@@ -50,7 +50,7 @@ pub use self::payload::{AtomicDestination, Destination, Inline, Payload, RawSegm
 pub use self::port::{Mtu, Port, PortCounters, PortInfo, PortState};
 #[cfg(feature = "raw")]
 pub(crate) use self::qp::SharedQp;
-pub(crate) use self::qp::{AckTimeout, QpAttrs, QpModifier, RemoteQp, UdQpRef};
+pub(crate) use self::qp::{AckTimeout, Attachments, QpAttrs, QpModifier, RemoteQp, UdQpRef};
 pub use self::qp::{
     Capacity, ConnectOptions, Endpoint, Message, MigrationState, Polled, QueuePair,
     QueuePairBuilder, QueuePairInfo, QueuePairState, ReceiveQueue, SendBatch, SendQueue,

@@ -139,7 +139,7 @@ impl Path {
     }
 
     /// Checks the path against the limits of `port`, whose current state is `info`.
-    pub(super) fn ah_attrs(&self, port: &Port, info: &PortInfo) -> Result<AhAttrs> {
+    pub(crate) fn ah_attrs(&self, port: &Port, info: &PortInfo) -> Result<AhAttrs> {
         if self.lid == 0 && !self.is_loopback {
             return Err(Error::Invalid("a destination LID of 0"));
         }

@@ -128,7 +128,12 @@ impl<T: Connected> QueuePair<T> {
             let params = ReqParams {
                 address,
                 service_id: address.service().id(T::SERVICE),
-                private_data: req_private_data(address, &options.private_data, own_ip, &gsi.port)?,
+                private_data: req_private_data(
+                    address,
+                    &options.private_data,
+                    (own_ip, None),
+                    &gsi.port,
+                )?,
                 attrs: qp.attrs,
             };
             Ok(gsi.cm.connect(params, qp, &mut gsi.arp, &gsi.port, &mut gsi.timers, &mut gsi.mads))

@@ -102,12 +102,21 @@ impl Port {
     /// [`Connecting::wait`](crate::Connecting::wait). The call fails within `timeout`.
     #[doc(alias = "rdma_connect", alias = "RDMA_PS_UDP", alias = "SIDR")]
     pub fn look_up(&self, address: impl ToAddress, timeout: Duration) -> Result<DatagramService> {
-        let address = address.to_address()?;
+        self.look_up_with(address.to_address()?, (None, &[]), timeout)
+    }
+
+    /// `sender` is the source port, if one is chosen, and the private data.
+    pub(super) fn look_up_with(
+        &self,
+        address: Address,
+        sender: (Option<u16>, &[u8]),
+        timeout: Duration,
+    ) -> Result<DatagramService> {
         let service_id = address.service().id(qp::ServiceType::Ud);
         let deadline = Deadline::after(self.context.hca.platform(), timeout);
         let mut resolver = self.resolver(address, service_id);
         loop {
-            let found = self.look_up_once(address, &mut resolver, &deadline);
+            let found = self.look_up_once(address, sender, &mut resolver, &deadline);
             match (found.transpose(), resolver.neighbour()) {
                 // A port gives the same answer for an IP address that it no longer has as for a
                 // service that it lacks. Only a new ARP request tells the two apart.
@@ -125,6 +134,7 @@ impl Port {
     fn look_up_once(
         &self,
         address: Address,
+        (source_port, data): (Option<u16>, &[u8]),
         resolver: &mut RouteResolver,
         deadline: &Deadline<'_>,
     ) -> Result<Option<DatagramService>> {
@@ -136,7 +146,12 @@ impl Port {
                 request_id: gsi.port.hca().random().into(),
                 pkey: gsi.port.partitions().pkey(route.remote_gsi.pkey_index).into(),
                 service_id: service_id.into(),
-                private_data: req_private_data(address, &[], gsi.ip_address(), &gsi.port)?,
+                private_data: req_private_data(
+                    address,
+                    data,
+                    (gsi.ip_address(), source_port),
+                    &gsi.port,
+                )?,
                 ..SidrReqMsg::default()
             };
             Ok((MadQuery::sidr(req, route.remote_gsi, &mut gsi.mads), gsi.timers.now()))

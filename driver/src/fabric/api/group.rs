@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use mthca_abi::wire::sa::McMemberRec;
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::fabric::qp1::gsi_handle::GsiHandle;
 use crate::fabric::qp1::multicast::{CreateParams, path_of};
 use crate::verbs::{
-    AddressHandle, Mtu, Port, ProtectionDomain, ReceiveQueue, Recipient, Ud, UdQpRef,
+    AddressHandle, Attachments, Mtu, Port, ProtectionDomain, ReceiveQueue, Recipient, Ud,
     is_same_partition,
 };
 
@@ -32,11 +32,11 @@ pub struct MulticastGroup {
 }
 
 /// Detaches the queue pair and leaves the group when dropped, also if the join fails half way.
-struct JoinGuard {
+pub(super) struct JoinGuard {
     mgid: Ipv6Addr,
     /// The port increments this whenever the group's address handle must be replaced.
     generation: Arc<AtomicU32>,
-    qp: UdQpRef,
+    attachments: Weak<Attachments>,
     port: Port,
 }
 
@@ -79,15 +79,17 @@ impl ReceiveQueue<Ud> {
             return Err(Error::Invalid("joining a group that the queue pair is attached to"));
         }
         let qkey = qp.qkey;
-        let create = Some(CreateParams { qkey, pkey_index: qp.pkey_index });
-        let generation = GsiHandle::of(port)
-            .with(|gsi| gsi.multicast.join(gid, create, &gsi.port, &mut gsi.timers, &mut gsi.mads));
-        let guard = JoinGuard { mgid: gid, generation, qp, port: port.clone() };
+        let guard = JoinGuard::join(
+            port,
+            gid,
+            CreateParams { qkey, pkey_index: qp.pkey_index },
+            qp.attachments,
+        );
         let (record, generation) = guard.wait_for_record(timeout)?;
         if record.qkey != qkey {
             return Err(Error::WrongQkey { group: record.qkey.get(), queue_pair: qkey });
         }
-        let qp_pkey = port.partitions()?.pkey(guard.qp.pkey_index);
+        let qp_pkey = port.partitions()?.pkey(qp.pkey_index);
         if !is_same_partition(qp_pkey, record.pkey.get()) {
             return Err(Error::Invalid("joining a group of another partition"));
         }
@@ -134,9 +136,21 @@ impl MulticastGroup {
 }
 
 impl JoinGuard {
+    pub fn join(
+        port: &Port,
+        mgid: Ipv6Addr,
+        create: CreateParams,
+        attachments: Weak<Attachments>,
+    ) -> Self {
+        let generation = GsiHandle::of(port).with(|gsi| {
+            gsi.multicast.join(mgid, Some(create), &gsi.port, &mut gsi.timers, &mut gsi.mads)
+        });
+        Self { mgid, generation, attachments, port: port.clone() }
+    }
+
     /// Returns the record from the last join that the subnet administrator granted, and its
     /// generation.
-    fn wait_for_record(&self, timeout: Duration) -> Result<(McMemberRec, u32)> {
+    pub fn wait_for_record(&self, timeout: Duration) -> Result<(McMemberRec, u32)> {
         let handle = GsiHandle::of(&self.port);
         let granted = handle.poll_until(timeout, |gsi| {
             let record = gsi.multicast.join_result(self.mgid);
@@ -150,7 +164,7 @@ impl Drop for JoinGuard {
     fn drop(&mut self) {
         // Detaching fails only if the application has detached the queue pair, or the card has
         // failed.
-        let _ = self.qp.attachments.upgrade().map(|groups| groups.detach(self.mgid));
+        let _ = self.attachments.upgrade().map(|groups| groups.detach(self.mgid));
         GsiHandle::of(&self.port)
             .with(|gsi| gsi.multicast.leave(self.mgid, &gsi.port, &mut gsi.timers, &mut gsi.mads));
     }

@@ -62,8 +62,8 @@ pub struct Listener<T> {
 /// connection.
 #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct ConnectionRequest<T> {
-    req: ReceivedReq,
-    port: Port,
+    pub(super) req: ReceivedReq,
+    pub(super) port: Port,
     transport: PhantomData<T>,
 }
 

@@ -10,6 +10,8 @@ mod endpoint;
 mod group;
 mod listener;
 mod port;
+#[cfg(feature = "raw")]
+pub mod raw;
 
 pub use self::connection::{Connecting, Connection};
 pub use self::datagram_service::{Advertisement, DatagramService, RDMA_CM_QKEY};

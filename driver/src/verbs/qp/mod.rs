@@ -21,6 +21,7 @@ mod send_batch;
 mod send_request;
 mod shared;
 
+pub use self::attachments::Attachments;
 pub use self::builder::QueuePairBuilder;
 pub use self::capacity::Capacity;
 pub use self::connect::Endpoint;

@@ -16,6 +16,9 @@ use crate::verbs::{Path, Port, PortInfo};
 ///
 /// It does not keep the QP alive. Whoever stores a modifier must let go of it when the QP drops its
 /// `CmGuard`, which the QP does just before it is reset.
+///
+/// A *foreign* QP is one that the application moves itself. Its modifier has only the facts that the
+/// handshake needs, and changes nothing.
 pub struct QpModifier {
     pub qpn: u32,
     /// The starting PSN that the QP was built with.
@@ -27,8 +30,11 @@ pub struct QpModifier {
     pub is_reliable: bool,
     /// Whether the QP takes its receives from an SRQ.
     pub has_srq: bool,
+    /// Whether the QP's ACKs carry end-to-end credits.
+    pub flow_control: bool,
     peer: PeerQpCell,
-    state_machine: QpStateMachine,
+    /// `None` for a foreign QP.
+    state_machine: Option<QpStateMachine>,
 }
 
 /// The QP at the other end of a connection, and the way to it.
@@ -44,15 +50,40 @@ pub struct RemoteQp {
 impl QpModifier {
     pub(super) fn new(shared: &SharedQp, psn: u32) -> Self {
         let state_machine = shared.state_machine().clone();
+        let is_reliable = state_machine.service() == ServiceType::Rc;
         Self {
             qpn: shared.number(),
             starting_psn: psn,
             pkey_index: shared.is_pkey_index_chosen.then_some(shared.pkey_index.into()),
-            is_reliable: state_machine.service() == ServiceType::Rc,
+            is_reliable,
             has_srq: shared.srq.is_some(),
+            flow_control: is_reliable && shared.srq.is_none(),
             peer: shared.peer.clone(),
-            state_machine,
+            state_machine: Some(state_machine),
         }
+    }
+
+    /// The modifier of a foreign RC QP.
+    #[cfg(feature = "raw")]
+    pub fn foreign(qpn: u32, starting_psn: u32) -> Self {
+        Self {
+            qpn,
+            starting_psn,
+            pkey_index: None,
+            is_reliable: true,
+            has_srq: false,
+            flow_control: false,
+            peer: PeerQpCell::default(),
+            state_machine: None,
+        }
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.state_machine.is_none()
+    }
+
+    fn modify(&self, transition: Transition, changes: &QpChanges) -> Result<()> {
+        self.state_machine.as_ref().map_or(Ok(()), |own| own.modify(transition, changes))
     }
 
     /// Takes the QP from Init to RTR. `info` is the current state of `port`.
@@ -84,7 +115,7 @@ impl QpModifier {
             min_rnr_timer: self.if_reliable(attrs.min_rnr_timer),
             ..QpChanges::default()
         };
-        self.state_machine.modify(Transition::Init2Rtr, &changes)?;
+        self.modify(Transition::Init2Rtr, &changes)?;
         self.peer.set(remote.path.lid, remote.qpn);
         Ok(())
     }
@@ -101,7 +132,7 @@ impl QpModifier {
             max_rd_atomic: self.if_reliable(max_rd_atomic),
             ..QpChanges::default()
         };
-        self.state_machine.modify(Transition::Rtr2Rts, &changes)
+        self.modify(Transition::Rtr2Rts, &changes)
     }
 
     /// An attribute that RC has and UC does not.
@@ -111,13 +142,13 @@ impl QpModifier {
 
     /// Asks the card whether the QP is in the error state.
     pub fn is_in_error_state(&self) -> bool {
-        self.state_machine.is_in_error_state()
+        self.state_machine.as_ref().is_some_and(QpStateMachine::is_in_error_state)
     }
 
     /// Puts the QP in the error state, which flushes its requests. The connection manager cannot
     /// try again, so if firmware refuses, the card is stopped, which also ends the requests.
     pub fn modify_to_error(&self) {
-        self.state_machine.any2err_or_stop_card();
+        self.state_machine.iter().for_each(QpStateMachine::any2err_or_stop_card);
     }
 }
 

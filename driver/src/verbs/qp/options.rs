@@ -91,7 +91,7 @@ pub enum AckTimeout {
 }
 
 impl AckTimeout {
-    pub(super) fn code(self) -> u8 {
+    pub fn code(self) -> u8 {
         match self {
             Self::Unset => DEFAULT_ACK_TIMEOUT,
             Self::Code(code) => code,

@@ -21,7 +21,7 @@ use crate::fabric::qp1::port_cache::PortCache;
 use crate::fabric::qp1::query::{MAX_RETRIES, RESPONSE_TIMEOUT_CODE};
 use crate::fabric::qp1::sa::{ResolvedRoute, RouteResolver};
 use crate::fabric::qp1::timers::Timers;
-use crate::verbs::{AckTimeout, QpAttrs, RemoteQp};
+use crate::verbs::{AckTimeout, QpAttrs, QpModifier, RemoteQp};
 
 /// The largest code that the five bits of a local ACK timeout hold. It stands for 2.4 hours.
 const MAX_ACK_TIMEOUT: u8 = 31;
@@ -49,6 +49,14 @@ pub struct SentReq {
     /// The attributes that the REQ asks for.
     attrs: QpAttrs,
     stale_retries_left: u8,
+}
+
+/// A REP, with what the active side had settled before it.
+#[cfg_attr(not(feature = "raw"), allow(unused, reason = "only a foreign QP needs it"))]
+pub struct ReceivedRep {
+    pub rep: RepMsg,
+    pub route: ResolvedRoute,
+    pub attrs: QpAttrs,
 }
 
 /// Why a REP cannot be accepted.
@@ -139,7 +147,7 @@ impl CmId {
                 } else {
                     BthTransport::Uc
                 })
-                .with_flow_control(qp.is_reliable && !qp.has_srq)
+                .with_flow_control(qp.flow_control)
                 .with_remote_cm_response_timeout(RESPONSE_TIMEOUT_CODE),
             sequence: ReqSequence::new()
                 .with_starting_psn(qp.starting_psn)
@@ -266,17 +274,26 @@ impl CmId {
                 self.remote.node_guid = rep.local_ca_guid.get();
                 self.remote.qpn = rep.local_qpn.number();
                 match self.move_qp_to_rts(sent, &rep, port) {
-                    Ok(params) => {
-                        let rtu = messages::rtu_or_drep(self.comm_ids());
-                        self.send(attribute::RTU, rtu, port, mads);
-                        self.events.established.set(Ok(params));
-                        self.state = CmState::Established;
+                    Ok(params) if self.qp.as_ref().is_some_and(QpModifier::is_foreign) => {
+                        let (route, attrs) = (sent.route, params.attrs);
+                        self.events.replied.set(ReceivedRep { rep, route, attrs });
+                        self.state = CmState::RepRcvd(Box::new(params));
                     }
+                    Ok(params) => self.send_rtu(params, port, mads),
                     Err(RepFailure { reason, error }) => {
                         self.send_rej(reason, &[], port, mads);
                         self.fail(error);
                     }
                 }
+            }
+            // The application is still moving its QP. An MRA tells the peer that we are slow, not dead.
+            CmState::RepRcvd(_) => {
+                self.send(
+                    attribute::MRA,
+                    messages::mra(self.comm_ids(), MsgResponse::Rep),
+                    port,
+                    mads,
+                );
             }
             // The peer repeats its REP because our RTU was lost.
             CmState::Established if self.last_sent_is(attribute::RTU) => self.resend(port, mads),
@@ -290,6 +307,20 @@ impl CmId {
             _ => return CmDisposition::Unsolicited,
         }
         CmDisposition::Handled
+    }
+
+    fn send_rtu(&mut self, params: ConnParams, port: &PortCache, mads: &mut MadAgent) {
+        self.send(attribute::RTU, messages::rtu_or_drep(self.comm_ids()), port, mads);
+        self.events.established.set(Ok(params));
+        self.state = CmState::Established;
+    }
+
+    /// Ends the handshake on whichever side has only its last step left.
+    pub fn establish(&mut self, port: &PortCache, mads: &mut MadAgent) {
+        match &self.state {
+            CmState::RepRcvd(params) => self.send_rtu(ConnParams::clone(params), port, mads),
+            _ => _ = self.handle_rtu(port, mads),
+        }
     }
 
     /// Settles the QP's attributes from our REQ and the peer's REP, and moves the QP through RTR to

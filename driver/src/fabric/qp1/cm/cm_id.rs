@@ -10,7 +10,7 @@ use std::time::Duration;
 use mthca_abi::wire::cm::{CommIds, MsgResponse, attribute, reason};
 use mthca_abi::wire::mad::Mad;
 
-use super::active::{ReqParams, SentReq};
+use super::active::{ReceivedRep, ReqParams, SentReq};
 use super::messages;
 use super::passive::{ReceivedReq, RepParams};
 use crate::error::{Error, Result};
@@ -63,6 +63,8 @@ pub enum CmState {
     },
     ReqSent(Box<SentReq>),
     ReqRcvd(Box<ReceivedReq>),
+    /// The REP has come for a foreign QP, which the application has yet to move to RTS.
+    RepRcvd(Box<ConnParams>),
     /// The application has accepted with a lower MTU than the REQ's. We have sent a REJ that names
     /// that MTU, and wait for the REQ to come again with it.
     AwaitLowerMtu(Box<RepParams>),
@@ -117,6 +119,10 @@ pub struct LocalQp {
 /// What a connection shares with the application's handles.
 #[derive(Default)]
 pub struct CmEvents {
+    /// Set when the REP for a foreign QP has come.
+    pub replied: Oneshot<ReceivedRep>,
+    /// The reason in the REJ that has ended the handshake, if one has.
+    pub rej_reason: OnceLock<u16>,
     /// Set when the handshake has succeeded or failed.
     pub established: Oneshot<Result<ConnParams>>,
     /// Set when an established connection has ended, or the card has failed.
@@ -283,7 +289,7 @@ impl CmId {
                     self.events.alarm.wake();
                 }
             }
-            CmState::TimeWait => {}
+            CmState::RepRcvd(_) | CmState::TimeWait => {}
         }
     }
 
@@ -344,6 +350,7 @@ impl CmId {
             CmState::ReqRcvd(_) | CmState::AwaitLowerMtu(_) => MsgResponse::Req,
             // The peer's ID is known in `ReqSent` only while its REP is being handled.
             CmState::ReqSent(_) if self.remote.comm_id != 0 => MsgResponse::Rep,
+            CmState::RepRcvd(_) => MsgResponse::Rep,
             _ => MsgResponse::Other,
         };
         let rej = messages::rej(self.comm_ids(), rejected, reason, private_data, port.node_guid());

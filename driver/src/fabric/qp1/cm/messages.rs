@@ -56,11 +56,9 @@ pub fn rtu_or_drep(ids: CommIds) -> [u8; 232] {
     transmute!(RtuOrDrepMsg { comm_ids: ids, ..RtuOrDrepMsg::default() })
 }
 
-/// The data of an MRA that acknowledges a REQ.
-pub fn mra(ids: CommIds) -> [u8; 232] {
-    let delay = MraDelay::new()
-        .with_message_mraed(MsgResponse::Req)
-        .with_service_timeout(MRA_SERVICE_TIMEOUT);
+/// The data of an MRA that acknowledges a REQ or a REP.
+pub fn mra(ids: CommIds, of: MsgResponse) -> [u8; 232] {
+    let delay = MraDelay::new().with_message_mraed(of).with_service_timeout(MRA_SERVICE_TIMEOUT);
     transmute!(MraMsg { comm_ids: ids, delay, ..MraMsg::default() })
 }
 
@@ -113,18 +111,19 @@ pub fn pad_private_data<const N: usize>(data: &[u8]) -> Result<[u8; N]> {
 }
 
 /// The private data of a REQ or SIDR_REQ. If `to` is an IP address, rdma_cm's header precedes
-/// `data`.
+/// `data`, with a random source port unless one is given.
 pub fn req_private_data<const N: usize>(
     to: Address,
     data: &[u8],
-    own_ip: Option<Ipv4Addr>,
+    (own_ip, source_port): (Option<Ipv4Addr>, Option<u16>),
     port: &PortCache,
 ) -> Result<[u8; N]> {
     let Address::Ip(to) = to else { return pad_private_data(data) };
     within("a private data length", data.len(), N - size_of::<CmaHeader>())?;
     let own_ip = own_ip.ok_or(Error::NoIpAddress { port: port.number() })?;
     // The source port need not be unique, as only the peer's application ever looks at it.
-    let source_port = EPHEMERAL_PORTS.start() | port.hca().random() as u16;
+    let source_port =
+        source_port.unwrap_or_else(|| EPHEMERAL_PORTS.start() | port.hca().random() as u16);
     let header = rdma_cm::cma_header(SocketAddrV4::new(own_ip, source_port), *to.ip());
     pad_private_data(&[header.as_bytes(), data].concat())
 }

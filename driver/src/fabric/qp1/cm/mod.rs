@@ -13,6 +13,9 @@
 //! TimeWait        <------- DREP -------
 //! ```
 //!
+//! For a foreign QP, which the application moves itself, the active side waits in `RepRcvd` before it
+//! sends the RTU.
+//!
 //! A REP cannot lower the MTU. A passive side that wants a lower one sends a REJ that names it, and
 //! waits in `AwaitLowerMtu` for the same REQ with that MTU.
 //!
@@ -29,6 +32,8 @@ mod messages;
 mod passive;
 pub mod rdma_cm;
 mod services;
+#[cfg(feature = "raw")]
+mod sidr_listener;
 mod teardown;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -39,12 +44,16 @@ use mthca_abi::wire::cm::{self, CommIds, attribute};
 use mthca_abi::wire::mad::Mad;
 use zerocopy::{FromBytes, transmute};
 
+#[cfg(feature = "raw")]
+pub use self::active::ReceivedRep;
 pub use self::active::ReqParams;
 pub use self::cm_id::{CloseReason, CmEvents, ConnParams, DreqData, LocalQp, PeerClose};
 use self::cm_id::{CmDisposition, CmId, CmState, RemoteIdKey, RemoteQpKey};
 pub use self::messages::{pad_private_data, req_private_data};
 pub use self::passive::ReceivedReq;
 pub use self::services::{Backlog, ListenEntry, ServiceTable, SidrEntry};
+#[cfg(feature = "raw")]
+pub use self::sidr_listener::{ReceivedSidrReq, SidrListener};
 use super::arp::Arp;
 use super::mad_agent::MadAgent;
 use super::port_cache::PortCache;
@@ -206,6 +215,18 @@ impl ConnectionManager {
         for id in self.local_qps.keys_with(key..=key).collect::<Vec<u32>>() {
             self.update(id, port, timers, |cm_id, _| cm_id.handle_rtu(port, mads));
         }
+    }
+
+    /// Ends the handshake of a foreign QP that the application has moved to RTS.
+    #[cfg(feature = "raw")]
+    pub fn establish(
+        &mut self,
+        id: u32,
+        port: &PortCache,
+        timers: &mut Timers,
+        mads: &mut MadAgent,
+    ) {
+        self.update(id, port, timers, |cm_id, _| cm_id.establish(port, mads));
     }
 
     /// Sends a DREQ, if the connection is established.

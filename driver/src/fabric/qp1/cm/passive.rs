@@ -4,6 +4,7 @@
 //! `cm_process_routed_req`.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
 use std::time::Duration;
 
 use mthca_abi::wire::cm::{
@@ -15,7 +16,7 @@ use mthca_abi::wire::mad::Mad;
 use mthca_abi::wire::sa::{HopFlowRaw, PathRec, PathRecClass, SelectorValue};
 use zerocopy::transmute;
 
-use super::cm_id::{CmDisposition, CmId, CmState, ConnParams, LocalQp, RemoteCm};
+use super::cm_id::{CmDisposition, CmEvents, CmId, CmState, ConnParams, LocalQp, RemoteCm};
 use super::teardown::peer_gave_up_error;
 use super::{ConnectionManager, messages};
 use crate::error::{Error, Result, Service};
@@ -39,7 +40,9 @@ const LOWER_MTU_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct ReceivedReq {
     pub local_id: u32,
-    req: ReqMsg,
+    pub req: ReqMsg,
+    /// Tells of a REJ that comes before the application has answered.
+    pub events: Arc<CmEvents>,
     /// The REQ's primary path, as seen from our side.
     pub route: ResolvedRoute,
     local_ip: Option<SocketAddrV4>,
@@ -121,7 +124,9 @@ impl ConnectionManager {
         match self.match_req(req, &remote, own_ip, port, timers, mads.counters_mut()) {
             Ok(received) => {
                 let (id, service_id, now) = (received.local_id, req.service_id.get(), timers.now());
+                let events = Arc::clone(&received.events);
                 let mut cm_id = CmId::new(id, service_id, CmState::ReqRcvd(received.into()), now);
+                cm_id.events = events;
                 // Our answers must carry the REQ's TID.
                 (cm_id.remote, cm_id.last_sent.header) = (remote, mad.header);
                 cm_id.deadline = now + REQ_LIFETIME;
@@ -189,6 +194,7 @@ impl ConnectionManager {
         Ok(ReceivedReq {
             local_id: self.alloc_local_id(),
             req,
+            events: Arc::default(),
             route,
             local_ip,
             peer_ip,
@@ -220,7 +226,7 @@ impl ConnectionManager {
         .unwrap_or_else(|| Err(peer_gave_up_error()))
     }
 
-    /// Rejects the REQ of connection `id`, unless it has been accepted or rejected already.
+    /// Rejects the REQ or REP of connection `id`, unless it has been accepted or rejected already.
     pub fn reject(
         &mut self,
         id: u32,
@@ -231,7 +237,7 @@ impl ConnectionManager {
         mads: &mut MadAgent,
     ) {
         self.update(id, port, timers, |cm_id, _| {
-            if matches!(cm_id.state, CmState::ReqRcvd(_)) {
+            if matches!(cm_id.state, CmState::ReqRcvd(_) | CmState::RepRcvd(_)) {
                 cm_id.send_rej(reason, private_data, port, mads);
             }
         });
@@ -303,7 +309,12 @@ impl CmId {
             // dead.
             CmState::ReqRcvd(_) => {
                 self.deadline = timers.now() + REQ_LIFETIME;
-                self.send(attribute::MRA, messages::mra(self.comm_ids()), port, mads);
+                self.send(
+                    attribute::MRA,
+                    messages::mra(self.comm_ids(), MsgResponse::Req),
+                    port,
+                    mads,
+                );
             }
             CmState::AwaitLowerMtu(_) | CmState::RepSent { .. } => self.resend(port, mads),
             CmState::TimeWait if self.last_sent_is(attribute::REJ) => self.resend(port, mads),
@@ -350,14 +361,18 @@ impl CmId {
         let (mtu, own) = (params.mtu(), params.attrs);
         let (req, received) = (params.received.req, params.received);
         let qp = self.qp.as_ref().ok_or_else(peer_gave_up_error)?;
-        let peer_responder_resources = req.qpn_responder_resources.byte();
+        // A foreign QP has its depths already, so the REP must give them as they are.
+        let (peer_responder_resources, peer_initiator_depth) = match qp.is_foreign() {
+            true => (u8::MAX, u8::MAX),
+            false => (req.qpn_responder_resources.byte(), req.initiator_depth),
+        };
         let attrs = QpAttrs {
             mtu: Some(mtu),
             ack_timeout: AckTimeout::Code(req.primary_path.class.local_ack_timeout()),
             retry_count: req.sequence.retry_count(),
             rnr_retry: req.options.rnr_retry_count(),
             max_rd_atomic: own.max_rd_atomic.min(peer_responder_resources),
-            max_dest_rd_atomic: own.max_dest_rd_atomic.min(req.initiator_depth),
+            max_dest_rd_atomic: own.max_dest_rd_atomic.min(peer_initiator_depth),
             ..own
         };
         let rtr = received.pkey_index_for(qp, port.partitions()).and_then(|pkey_index| {
@@ -379,7 +394,7 @@ impl CmId {
                 .with_initiator_depth(attrs.max_rd_atomic)
                 .with_target_ack_delay(port.hca().limits.port_abilities.local_ca_ack_delay())
                 .with_failover_accepted(FAILOVER_UNSUPPORTED)
-                .with_flow_control(qp.is_reliable && !qp.has_srq)
+                .with_flow_control(qp.flow_control)
                 .with_rnr_retry_count(own.rnr_retry)
                 .with_srq(qp.has_srq),
             local_ca_guid: port.node_guid().into(),

@@ -32,6 +32,8 @@ pub const EPHEMERAL_PORTS: RangeInclusive<u16> = 0xc000..=0xffff;
 pub struct ServiceTable {
     listeners: BTreeMap<u64, ListenEntry>,
     sidr_services: BTreeMap<u64, SidrEntry>,
+    #[cfg(feature = "raw")]
+    pub sidr_listeners: BTreeMap<u64, super::SidrListener>,
     /// The ephemeral port that was chosen last. The next search begins after it, and so does not
     /// pass over the same taken ports each time.
     last_ephemeral: u16,
@@ -145,7 +147,7 @@ impl ServiceTable {
     /// Answers a SIDR_REQ with a SIDR_REP. No state is kept, so a duplicate is simply answered
     /// again.
     pub(super) fn handle_sidr_req(
-        &self,
+        &mut self,
         mad: &Mad,
         from: &MadAddress,
         own_ip: Option<Ipv4Addr>,
@@ -154,6 +156,14 @@ impl ServiceTable {
     ) {
         let SidrReqMsg { request_id: id, pkey, service_id, private_data, .. } =
             transmute!(mad.data);
+        #[cfg(feature = "raw")]
+        if let (Some(listener), Some(own_ip)) =
+            (self.sidr_listeners.get_mut(&service_id.get()), own_ip)
+            && port.partitions().allows(pkey.get())
+            && listener.receive(mad, from, own_ip, mads)
+        {
+            return;
+        }
         let found = self.sidr_services.get(&service_id.get()).filter(|entry| {
             let qp_exists = entry.qp.attachments.strong_count() > 0;
             qp_exists

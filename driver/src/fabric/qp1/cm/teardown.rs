@@ -49,7 +49,7 @@ impl CmId {
             // We do not know the peer's ID yet, so the REJ's reason must be a timeout: only then
             // does Linux look the connection up by our own ID (`cm_acquire_rejected_id`).
             CmState::ReqSent(_) => self.send_rej(reason::TIMEOUT, &[], port, mads),
-            CmState::AwaitLowerMtu(_) | CmState::RepSent { .. } => {
+            CmState::AwaitLowerMtu(_) | CmState::RepSent { .. } | CmState::RepRcvd(_) => {
                 self.send_rej(reason::CONSUMER_DEFINED, &[], port, mads);
             }
             _ => self.disconnect(port, timers, mads),
@@ -65,7 +65,7 @@ impl CmId {
     ) -> CmDisposition {
         // In `RepSent` the DREQ also stands in for a lost RTU. The QP may have received messages,
         // so the application is given the connection before it is closed.
-        self.handle_rtu(port, mads);
+        self.establish(port, mads);
         match self.state {
             CmState::Established => {
                 let data = std::array::from_fn(|index| dreq.private_data[index]);
@@ -105,7 +105,9 @@ impl CmId {
             CmState::ReqSent(_)
             | CmState::RepSent { .. }
             | CmState::ReqRcvd(_)
+            | CmState::RepRcvd(_)
             | CmState::AwaitLowerMtu(_) => {
+                self.events.rej_reason.get_or_init(|| reason);
                 let private_data = rej.private_data.to_vec();
                 self.fail(Error::Rejected { reason: RejectReason::of(reason), private_data });
             }
