@@ -8,6 +8,7 @@ mod events;
 mod host;
 mod info;
 mod latency;
+mod manuals;
 mod monitor;
 mod output;
 mod perf;
@@ -62,7 +63,7 @@ struct Cli {
 enum Command {
     /// Show this machine's InfiniHost cards, without opening them
     List(host::ListArgs),
-    /// Hand a card to vfio-pci, until the next boot
+    /// Hand a card to vfio-pci, until the next boot or for good
     Bind(host::BindArgs),
     /// Give a card back to the kernel's driver
     Unbind(host::UnbindArgs),
@@ -89,22 +90,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    log_to_stderr();
-    let outcome = match &cli.command {
-        Command::List(args) => host::list(args).map(|()| ExitCode::SUCCESS),
-        Command::Bind(args) => host::bind(args).map(|()| ExitCode::SUCCESS),
-        Command::Unbind(args) => host::unbind(args).map(|()| ExitCode::SUCCESS),
-        Command::Doctor(args) => doctor::run(args),
-        Command::Selftest(args) => selftest::run(args),
-        Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Perf(args) => perf::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Sim(args) => sim::run(args),
-        Command::Run(args) => run::run(args),
+    let outcome = match std::env::var_os(manuals::VARIABLE) {
+        Some(share) => manuals::write(Cli::command(), share.as_ref()).map(|()| ExitCode::SUCCESS),
+        None => dispatch(&Cli::parse().command),
     };
     match outcome {
         Ok(code) => code,
@@ -118,6 +106,25 @@ fn main() -> ExitCode {
             output::remark(format!("mthca: {error}"));
             if error.is::<Interrupted>() { INTERRUPTED.into() } else { ExitCode::FAILURE }
         }
+    }
+}
+
+fn dispatch(command: &Command) -> Result<ExitCode> {
+    log_to_stderr();
+    match command {
+        Command::List(args) => host::list(args).map(|()| ExitCode::SUCCESS),
+        Command::Bind(args) => host::bind(args).map(|()| ExitCode::SUCCESS),
+        Command::Unbind(args) => host::unbind(args).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Selftest(args) => selftest::run(args),
+        Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Perf(args) => perf::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Events(args) => events::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Sm(args) => sm::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Sim(args) => sim::run(args),
+        Command::Run(args) => run::run(args),
     }
 }
 

@@ -1,17 +1,16 @@
-//! Finding `libmthca_compat.so`, and making a program load it as libibverbs.
+//! Making a program load `libmthca_compat.so` as libibverbs.
 
+use std::env;
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
 use std::process::Command;
-use std::{env, io};
 
 use tempfile::TempDir;
 
+use super::lookup;
 use crate::Result;
 
-const FILE_NAME: &str = "libmthca_compat.so";
 /// The name by which programs ask for the library.
 const SONAME: &str = "libibverbs.so.1";
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
@@ -26,7 +25,7 @@ pub struct LibraryFolder {
 
 impl LibraryFolder {
     pub fn create() -> Result<Self> {
-        let library = find()?;
+        let library = lookup::find()?;
         let mut builder = tempfile::Builder::new();
         let directory = (builder.prefix("mthca-").permissions(Permissions::from_mode(0o700)))
             .tempdir()
@@ -52,24 +51,4 @@ impl LibraryFolder {
         }
         command.env(SEARCH_PATH, directories);
     }
-}
-
-/// The library's absolute path.
-fn find() -> Result<PathBuf> {
-    let path = match env::var_os("MTHCA_LIBRARY").filter(|path| !path.is_empty()) {
-        Some(path) => path.into(),
-        None => env::current_exe()?.with_file_name(FILE_NAME),
-    };
-    // The loader would pass over a file that it cannot read, and load the system's library.
-    let readable = || match fs::metadata(&path)?.is_file() {
-        true => File::open(&path).and_then(|_| fs::canonicalize(&path)),
-        false => Err(io::Error::other("it is not a file")),
-    };
-    readable().map_err(|error| {
-        let remedy = format!(
-            "`cargo build --release` in mthca's source builds target/release/{FILE_NAME}; put that \
-             beside this command, or name it in MTHCA_LIBRARY"
-        );
-        format!("cannot use the library {}: {error}; {remedy}", path.display()).into()
-    })
 }

@@ -1,6 +1,7 @@
 //! `mthca run`: runs a program that was built for libibverbs on this driver.
 
 mod library;
+mod lookup;
 mod program;
 
 use std::env::{self, VarError};
@@ -34,8 +35,8 @@ const GRACE: Duration = Duration::from_secs(2);
   mthca run --device 03:00.0 -- ib_write_bw                   on a real card
 
 Without --device, each process that opens a device gets a simulated card of its own, on a switch
-that lasts as long as the program. MTHCA_LIBRARY names libmthca_compat.so, if that is not beside
-this command.")]
+that lasts as long as the program. MTHCA_LIBRARY names libmthca_compat.so, in place of the one
+that was installed with this command.")]
 pub struct Args {
     /// Use this card, and start no switch: a PCI address such as 03:00.0, or switch:SOCKET for a
     /// switch that `mthca sim` runs [default: MTHCA_DEVICE]

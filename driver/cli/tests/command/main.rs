@@ -1,6 +1,7 @@
 //! The `mthca` command, run as a user would.
 
 mod ctrl_c;
+mod installed;
 mod manners;
 mod perf;
 mod process;

@@ -159,7 +159,7 @@ fn what_cannot_work_is_refused_with_the_reason_and_the_program_does_not_run() {
         ("--device 03:00.0 --lose 1%", None, 2, "--lose applies to the switch"),
         ("--seed 1", Some(("MTHCA_DEVICE", "03:00.0")), 2, "MTHCA_DEVICE names 03:00.0"),
         ("--pcap /nowhere/pcap", None, 1, "cannot create /nowhere/pcap"),
-        ("", Some(("MTHCA_LIBRARY", "/nowhere")), 1, "cargo build --release"),
+        ("", Some(("MTHCA_LIBRARY", "/nowhere")), 1, "MTHCA_LIBRARY names /nowhere"),
         ("", Some(("MTHCA_LIBRARY", folder)), 1, "it is not a file"),
         ("", Some(("TMPDIR", "/nowhere")), 1, "TMPDIR"),
         ("", Some(("TMPDIR", with_colon)), 1, "have no `:`"),
