@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | [`OrNull<T>`] | the pointer | null |
 //! | [`OrErrno`] | 0 | the error's number |
-//! | [`OrMinusOne`] | the value | -1 |
+//! | [`OrMinusOne`], [`LongOrMinusOne`] | the value | -1 |
 //! | [`OrNegatedErrno`] | the value | the error's number, negated |
 //!
 //! A function that cannot fail returns an integer, a constant pointer or nothing. A panic counts as
@@ -25,6 +25,8 @@ pub type OrNull<T> = Result<*mut T, Errno>;
 pub type OrErrno = Result<(), Errno>;
 /// The result of a function that returns -1 when it fails.
 pub type OrMinusOne = Result<c_int, Errno>;
+/// The result of a function that returns a 64-bit size or offset, or -1 when it fails.
+pub type LongOrMinusOne = Result<i64, Errno>;
 /// The result of a function that returns a count, or the error's number negated.
 pub type OrNegatedErrno = Result<isize, Errno>;
 
@@ -61,6 +63,7 @@ outcomes! {
     <T> for OrNull<T> => *mut T, |result| result, |_| ptr::null_mut();
     for OrErrno => c_int, |result: Self| result.map(|()| 0), Errno::raw_os_error;
     for OrMinusOne => c_int, |result| result, |_| -1;
+    for LongOrMinusOne => i64, |result| result, |_| -1;
     for OrNegatedErrno => isize, |result| result, |error: Errno| -error.raw_os_error() as isize;
     <T> for *const T => *const T, Ok, |_| ptr::null();
     for c_int => c_int, Ok, |_| -1;

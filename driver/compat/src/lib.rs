@@ -9,6 +9,7 @@
 
 pub mod abi;
 pub mod address;
+pub mod addrinfo;
 pub mod async_events;
 mod card;
 pub mod channel;
@@ -26,6 +27,7 @@ mod private;
 pub mod qp;
 pub mod query;
 pub mod rate;
+pub mod rsocket;
 pub mod srq;
 pub mod sysfs;
 pub mod unsupported;

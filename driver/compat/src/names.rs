@@ -1,6 +1,6 @@
 //! The names of statuses, states, events and opcodes.
 //!
-//! Scripts search the output of programs for these names, so they are the same as libibverbs' own.
+//! Scripts search the output of programs for these names, so they are the same as the stock ones.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -117,6 +117,30 @@ export! {
             IBV_WR_FLUSH => c"flush",
             IBV_WR_ATOMIC_WRITE => c"atomic-write",
             _ => UNKNOWN,
+        };
+        name.as_ptr()
+    }
+
+    /// Names an event of the connection manager's.
+    "RDMACM_1.0" unsafe fn rdma_event_str(event: u32) -> *const c_char {
+        let name = match event {
+            RDMA_CM_EVENT_ADDR_RESOLVED => c"RDMA_CM_EVENT_ADDR_RESOLVED",
+            RDMA_CM_EVENT_ADDR_ERROR => c"RDMA_CM_EVENT_ADDR_ERROR",
+            RDMA_CM_EVENT_ROUTE_RESOLVED => c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+            RDMA_CM_EVENT_ROUTE_ERROR => c"RDMA_CM_EVENT_ROUTE_ERROR",
+            RDMA_CM_EVENT_CONNECT_REQUEST => c"RDMA_CM_EVENT_CONNECT_REQUEST",
+            RDMA_CM_EVENT_CONNECT_RESPONSE => c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+            RDMA_CM_EVENT_CONNECT_ERROR => c"RDMA_CM_EVENT_CONNECT_ERROR",
+            RDMA_CM_EVENT_UNREACHABLE => c"RDMA_CM_EVENT_UNREACHABLE",
+            RDMA_CM_EVENT_REJECTED => c"RDMA_CM_EVENT_REJECTED",
+            RDMA_CM_EVENT_ESTABLISHED => c"RDMA_CM_EVENT_ESTABLISHED",
+            RDMA_CM_EVENT_DISCONNECTED => c"RDMA_CM_EVENT_DISCONNECTED",
+            RDMA_CM_EVENT_DEVICE_REMOVAL => c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+            RDMA_CM_EVENT_MULTICAST_JOIN => c"RDMA_CM_EVENT_MULTICAST_JOIN",
+            RDMA_CM_EVENT_MULTICAST_ERROR => c"RDMA_CM_EVENT_MULTICAST_ERROR",
+            RDMA_CM_EVENT_ADDR_CHANGE => c"RDMA_CM_EVENT_ADDR_CHANGE",
+            RDMA_CM_EVENT_TIMEWAIT_EXIT => c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+            _ => c"UNKNOWN EVENT",
         };
         name.as_ptr()
     }

@@ -2,20 +2,21 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::abi::{ibv_ah_attr, ibv_context, ibv_mr, ibv_pd, ibv_qp};
-use crate::export::{Errno, OrErrno, OrNull, export};
+use crate::abi::{ibv_ah_attr, ibv_context, ibv_ece, ibv_mr, ibv_pd, ibv_qp, rdma_cm_id};
+use crate::export::{OrErrno, OrMinusOne, OrNull, export};
 
 /// Exports functions that fail with `EOPNOTSUPP`.
 macro_rules! unsupported {
     ($($node:literal $name:ident($($type:ty),*) -> $outcome:ty;)*) => {
-        export! {$(
+        $crate::export::export! {$(
             /// Fails with `EOPNOTSUPP`.
             $node unsafe fn $name($(_: $type),*) -> $outcome {
-                Err(Errno::OPNOTSUPP)
+                Err($crate::export::Errno::OPNOTSUPP)
             }
         )*}
     };
 }
+pub(crate) use unsupported;
 
 /// Exports functions that no program can reach, and that have no way to report a failure.
 macro_rules! unreached {
@@ -39,6 +40,9 @@ unsupported! {
     "IBVERBS_1.6" ibv_qp_to_qp_ex(*mut ibv_qp) -> OrNull<c_void>;
     "IBVERBS_1.10" ibv_query_ece(*mut ibv_qp, *mut c_void) -> OrErrno;
     "IBVERBS_1.10" ibv_set_ece(*mut ibv_qp, *mut c_void) -> OrErrno;
+    "RDMACM_1.3" rdma_set_local_ece(*mut rdma_cm_id, *mut ibv_ece) -> OrMinusOne;
+    "RDMACM_1.3" rdma_get_remote_ece(*mut rdma_cm_id, *mut ibv_ece) -> OrMinusOne;
+    "RDMACM_1.3" rdma_reject_ece(*mut rdma_cm_id, *const c_void, u8) -> OrMinusOne;
     // The cards have no Ethernet ports.
     "IBVERBS_1.1" ibv_resolve_eth_l2_from_gid(*mut ibv_context, *mut ibv_ah_attr, *mut u8, *mut u16) -> OrErrno;
 }

@@ -1,19 +1,22 @@
-//! The functions that need no card. The ignored tests take Debian's libibverbs as their judge.
+//! The functions that need no card. The ignored tests take Debian's libraries as their judge.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Debug;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::{env, mem, ptr};
 
 use mthca_compat::abi::*;
-use mthca_compat::{names, rate, sysfs, unsupported};
+use mthca_compat::{names, rate, rsocket, sysfs, unsupported};
 
-/// Finds a function in the libibverbs that the loader would give to any other program.
+/// Finds a function in the librdmacm that the loader would give to any other program, or in the
+/// libibverbs that it depends on.
 fn stock(name: &CStr) -> Option<*mut c_void> {
     // SAFETY: Both names are C strings, and the library stays loaded for good.
     unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
+        let library = libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW);
         assert!(!library.is_null(), "{:?}", CStr::from_ptr(libc::dlerror()));
         Some(libc::dlsym(library, name.as_ptr())).filter(|function| !function.is_null())
     }
@@ -48,12 +51,13 @@ fn codes() -> impl Iterator<Item = u32> {
 }
 
 #[test]
-#[ignore = "needs libibverbs1"]
+#[ignore = "needs librdmacm1"]
 fn names_are_those_of_the_stock_library() {
     compare(c"ibv_wc_status_str", names::ibv_wc_status_str, codes(), text);
     compare(c"ibv_event_type_str", names::ibv_event_type_str, codes(), text);
     compare(c"ibv_port_state_str", names::ibv_port_state_str, codes(), text);
     compare(c"ibv_node_type_str", names::ibv_node_type_str, -2..300, text);
+    compare(c"rdma_event_str", names::rdma_event_str, codes(), text);
     // rdma-core 44 lacks this function.
     if stock(c"ibv_wr_opcode_str").is_some() {
         // The stock function returns null for the two unused codes among the opcodes.
@@ -63,7 +67,7 @@ fn names_are_those_of_the_stock_library() {
 }
 
 #[test]
-#[ignore = "needs libibverbs1"]
+#[ignore = "needs librdmacm1"]
 fn rates_are_those_of_the_stock_library() {
     compare(c"ibv_rate_to_mult", rate::ibv_rate_to_mult, codes(), |multiple| multiple);
     compare(c"ibv_rate_to_mbps", rate::ibv_rate_to_mbps, codes(), |mbps| mbps);
@@ -91,6 +95,35 @@ fn what_the_cards_lack_fails_with_eopnotsupp() {
         assert_eq!(errno::errno().0, libc::EOPNOTSUPP);
         assert_eq!(unsupported::ibv_query_ece(ptr::null_mut(), ptr::null_mut()), libc::EOPNOTSUPP);
     }
+}
+
+#[test]
+fn rsockets_fail_with_eopnotsupp() {
+    // SAFETY: These functions use none of their arguments.
+    unsafe {
+        assert_eq!(rsocket::rsocket(libc::AF_INET, libc::SOCK_STREAM, 0), -1);
+        assert_eq!(errno::errno().0, libc::EOPNOTSUPP);
+        assert_eq!(rsocket::rread(0, ptr::null_mut(), 0), -1_i64);
+    }
+}
+
+#[test]
+fn rpoll_and_rselect_watch_ordinary_descriptors() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    let (fd, none) = (reader.as_raw_fd(), ptr::null_mut());
+    // SAFETY: Zeros are an empty set, and each pointer is null or points to a local.
+    let ready = || unsafe {
+        let mut set = mem::zeroed();
+        libc::FD_SET(fd, &mut set);
+        let mut no_wait = libc::timeval { tv_sec: 0, tv_usec: 0 };
+        (
+            rsocket::rpoll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 0),
+            rsocket::rselect(fd + 1, &mut set, none, none, &mut no_wait),
+        )
+    };
+    assert_eq!(ready(), (0, 0));
+    writer.write_all(b"x").unwrap();
+    assert_eq!(ready(), (1, 1));
 }
 
 #[test]

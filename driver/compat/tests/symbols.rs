@@ -1,4 +1,4 @@
-//! Compares the shared library's dynamic symbols with those of Debian's libibverbs.
+//! Compares the shared library's dynamic symbols with those of Debian's libibverbs and librdmacm.
 //!
 //! `MTHCA_RDMA_CORE` may name a directory to use in place of `/`, in which another release of
 //! Debian's packages is unpacked.
@@ -17,9 +17,11 @@ fn ours() -> PathBuf {
     env::current_exe().unwrap().with_file_name("libmthca_compat.so")
 }
 
-fn stock() -> PathBuf {
+/// Returns what the two stock libraries export.
+fn stock() -> BTreeSet<String> {
     let root = env::var_os("MTHCA_RDMA_CORE").unwrap_or_else(|| "/".into());
-    Path::new(&root).join("usr/lib/x86_64-linux-gnu/libibverbs.so.1")
+    let folder = Path::new(&root).join("usr/lib/x86_64-linux-gnu");
+    &exports(&folder.join("libibverbs.so.1")) | &exports(&folder.join("librdmacm.so.1"))
 }
 
 fn run(tool: &str, options: &[&str], library: &Path) -> String {
@@ -33,7 +35,8 @@ fn exports(library: &Path) -> BTreeSet<String> {
     run("nm", &["--dynamic", "--defined-only", "--format=just-symbols"], library)
         .lines()
         // GNU ld adds a symbol for each node. A single @ marks a version for older programs.
-        .filter(|name| !name.starts_with("IBVERBS_") && name.matches('@').count() != 1)
+        .filter(|name| !name.starts_with("IBVERBS_") && !name.starts_with("RDMACM_"))
+        .filter(|name| name.matches('@').count() != 1)
         .map(str::to_owned)
         .collect()
 }
@@ -47,20 +50,21 @@ fn dynamic_entries(tag: &str) -> BTreeSet<String> {
 }
 
 #[test]
-#[ignore = "needs binutils and libibverbs1"]
+#[ignore = "needs binutils and librdmacm1"]
 fn every_stock_symbol_is_exported_in_the_same_node() {
-    let stock = exports(&stock());
+    let stock = stock();
     assert!(stock.contains("ibv_open_device@@IBVERBS_1.1"), "{stock:#?}");
+    assert!(stock.contains("rdma_create_id@@RDMACM_1.0"), "{stock:#?}");
     let missing = &stock - &exports(&ours());
     assert!(missing.is_empty(), "these are missing: {missing:#?}");
 }
 
 #[test]
-#[ignore = "needs binutils and libibverbs1"]
+#[ignore = "needs binutils and librdmacm1"]
 fn nothing_else_is_exported() {
-    let mut extra = &exports(&ours()) - &exports(&stock());
+    let mut extra = &exports(&ours()) - &stock();
     extra.retain(|name| !NEWER.contains(&name.as_str()));
-    assert!(extra.is_empty(), "libibverbs lacks these: {extra:#?}");
+    assert!(extra.is_empty(), "the stock libraries lack these: {extra:#?}");
 }
 
 #[test]
