@@ -50,7 +50,10 @@ pub(crate) fn path_of(card: &Card, attr: &ibv_ah_attr) -> Result<AhAttrs, Errno>
 /// A queue pair's path as C sees it. A path that was never set has no port, and is all zeros.
 pub(crate) fn attr_of(card: &Card, path: &QueriedPath) -> Result<ibv_ah_attr, Errno> {
     let Ok(port) = card.port(path.port) else { return Ok(ibv_ah_attr::default()) };
-    let address = path.address(port.info().errno()?.rate_mbps);
+    Ok(ah_attr_of(&path.address(port.info().errno()?.rate_mbps), path.port))
+}
+
+pub(crate) fn ah_attr_of(address: &AhAttrs, port_num: u8) -> ibv_ah_attr {
     let grh = ibv_global_route {
         dgid: ibv_gid { raw: address.dgid.octets() },
         flow_label: address.flow_label,
@@ -58,15 +61,15 @@ pub(crate) fn attr_of(card: &Card, path: &QueriedPath) -> Result<ibv_ah_attr, Er
         hop_limit: address.hop_limit,
         traffic_class: address.traffic_class,
     };
-    Ok(ibv_ah_attr {
+    ibv_ah_attr {
         grh: if address.is_global { grh } else { ibv_global_route::default() },
         dlid: address.dlid,
         sl: address.sl,
         src_path_bits: address.src_path_bits,
         static_rate: address.static_rate_mbps.map_or(IBV_RATE_MAX, rate_of_mbps) as u8,
         is_global: address.is_global.into(),
-        port_num: path.port,
-    })
+        port_num,
+    }
 }
 
 pub(crate) fn address_of(gid: ibv_gid) -> Ipv6Addr {

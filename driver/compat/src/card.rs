@@ -26,6 +26,8 @@ static CARD: Mutex<Option<&'static Card>> = Mutex::new(None);
 pub(crate) struct Card {
     pub device: Device,
     pub router: Arc<Router>,
+    /// The socket of the simulated switch that the card is on.
+    pub switch: Option<String>,
     /// The process that opened the card. A child of `fork` has neither its threads nor its DMA memory.
     owner: u32,
 }
@@ -75,9 +77,9 @@ impl Card {
     fn open() -> Result<Self, Errno> {
         let name = named_card().ok_or(Errno::NODEV)?;
         let wait = port_wait()?;
+        let switch = name.strip_prefix("switch:").map(str::to_owned);
         // A simulated switch has its own subnet manager.
-        let has_manager =
-            is_switched_on(SUBNET_MANAGER_VARIABLE)?.unwrap_or(!name.starts_with("switch:"));
+        let has_manager = is_switched_on(SUBNET_MANAGER_VARIABLE)?.unwrap_or(switch.is_none());
         let options = OpenOptions::new()
             .subnet_manager(has_manager)
             .queue_pairs(QUEUES)
@@ -89,7 +91,7 @@ impl Card {
         })?;
         wait_for_a_port(&device, wait).errno()?;
         let router = Router::start(device.events().errno()?);
-        Ok(Self { device, router, owner: process::id() })
+        Ok(Self { device, router, switch, owner: process::id() })
     }
 }
 

@@ -33,6 +33,8 @@ pub(crate) struct EventSource {
 struct SourceState {
     unacknowledged: u64,
     is_closed: bool,
+    /// Spares every other acknowledgement a system call.
+    has_waiter: bool,
 }
 
 impl<T> EventQueue<T> {
@@ -74,13 +76,25 @@ impl<T> EventQueue<T> {
 
     /// Removes the events of `source`, and refuses any that it has later.
     pub fn withdraw(&self, source: &Arc<EventSource>) {
-        let mut events = lock(&self.events);
         lock(&source.state).is_closed = true;
-        let had_events = !events.is_empty();
-        events.retain(|(_, of)| !Arc::ptr_eq(of, source));
-        if had_events && events.is_empty() {
+        self.take_all_of(source);
+    }
+
+    /// Removes the events of `source`, and returns them in order.
+    pub fn take_all_of(&self, source: &Arc<EventSource>) -> Vec<T> {
+        let mut events = lock(&self.events);
+        let (taken, left): (VecDeque<_>, _) =
+            events.drain(..).partition(|(_, of)| Arc::ptr_eq(of, source));
+        *events = left;
+        if !taken.is_empty() && events.is_empty() {
             self.take_byte();
         }
+        taken.into_iter().map(|(event, _)| event).collect()
+    }
+
+    /// Waits until there may be an event. Unlike [`take_event`], this cannot be cancelled.
+    pub fn wait(&self) -> Result<(), Errno> {
+        recv(&self.reader, &mut [0], RecvFlags::PEEK).map(drop)
     }
 
     fn take_byte(&self) {
@@ -92,16 +106,18 @@ impl EventSource {
     pub fn acknowledge(&self, count: u32) {
         let mut state = lock(&self.state);
         state.unacknowledged = state.unacknowledged.saturating_sub(count.into());
-        if state.is_closed {
+        if state.has_waiter {
             self.acknowledged.notify_all();
         }
     }
 
     /// Waits until the program has acknowledged every event, as libibverbs does when it destroys an
-    /// object. The events must have been [withdrawn](EventQueue::withdraw).
+    /// object.
     pub fn wait_for_acknowledgements(&self) {
-        let state =
-            self.acknowledged.wait_while(lock(&self.state), |state| state.unacknowledged > 0);
+        let state = self.acknowledged.wait_while(lock(&self.state), |state| {
+            state.has_waiter = true;
+            state.unacknowledged > 0
+        });
         drop(state.unwrap_or_else(PoisonError::into_inner));
     }
 }

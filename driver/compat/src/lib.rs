@@ -1,4 +1,4 @@
-//! A shared library that takes the place of libibverbs, so that programs built on Debian 12 and 13
+//! A shared library that takes the place of libibverbs and librdmacm, so that programs built on Debian 12 and 13
 //! run unmodified on the mthca driver.
 //!
 //! Its interface is the C ABI. The Rust items are public only so that this crate's tests can call
@@ -13,6 +13,7 @@ pub mod addrinfo;
 pub mod async_events;
 mod card;
 pub mod channel;
+pub mod cm;
 pub mod context;
 pub mod cq;
 mod errors;

@@ -24,6 +24,13 @@ pub(crate) struct Pd {
 }
 kind!(Pd, ibv_pd);
 
+impl Object<Pd> {
+    pub fn allocate(context: &Arc<Context>) -> Result<Arc<Self>, Errno> {
+        let domain = context.card.device.protection_domain().errno()?;
+        Ok(Self::create(context, ibv_pd { context: context.as_ptr(), handle: 0 }, Pd { domain }))
+    }
+}
+
 pub(crate) struct Mr {
     region: Mutex<Region>,
     pub lkey: u32,
@@ -79,9 +86,7 @@ unsafe fn register(
 export! {
     /// Allocates a protection domain.
     "IBVERBS_1.1" unsafe fn ibv_alloc_pd(pointer: *mut ibv_context) -> OrNull<ibv_pd> {
-        let context = Context::find(pointer)?;
-        let domain = context.card.device.protection_domain().errno()?;
-        Ok(Object::create(&context, ibv_pd { context: pointer, handle: 0 }, Pd { domain }).as_ptr())
+        Ok(Object::<Pd>::allocate(&Context::find(pointer)?)?.as_ptr())
     }
 
     /// Frees a protection domain, unless something is still in it.

@@ -107,6 +107,10 @@ impl Object<Qp> {
         Ok(qp)
     }
 
+    pub fn number(&self) -> u32 {
+        lock(&self.control).number()
+    }
+
     /// Sets the attributes that `mask` names, all or none.
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> OrErrno {
         let mut control = lock(&self.control);

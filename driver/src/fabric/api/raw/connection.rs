@@ -157,7 +157,9 @@ impl CmId {
                 let reason = events.rej_reason.get().copied().unwrap_or(reason::TIMEOUT);
                 Progress::Rejected(reason, private_data)
             }
-            Err(Error::NobodyListening(_)) => Progress::Rejected(reason::INVALID_SERVICE_ID, Vec::new()),
+            Err(Error::NobodyListening(_)) => {
+                Progress::Rejected(reason::INVALID_SERVICE_ID, Vec::new())
+            }
             Err(error) => Progress::Failed(error),
         });
         let replied = events.replied.poll(waker, queue);
