@@ -34,6 +34,7 @@ fn main() {
     fs::write(&script, verbs + &cm).expect("cannot write the version script");
 
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libibverbs.so.1");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,--version-script={}", script.display());
+    // An optimised program that links the rlib needs the nodes too, as calls in it may name them.
+    println!("cargo::rustc-link-arg=-Wl,--version-script={}", script.display());
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -59,15 +59,22 @@ fn main() {
     let arguments: Vec<String> = env::args().skip(1).filter(|word| word != "--bench").collect();
     let passes: u32 = match &arguments[..] {
         [] => 200,
-        [flag, count] if flag == "--passes" && let Ok(passes @ 1..) = count.parse() => passes,
+        [flag, count]
+            if flag == "--passes"
+                && let Ok(passes @ 1..) = count.parse() =>
+        {
+            passes
+        }
         _ => {
             eprintln!("usage: loops [--passes N]");
             process::exit(2);
         }
     };
     let (describe, run) = load_loops();
-    let loops: Vec<_> =
-        (0..).map(|index| (index, describe(index))).take_while(|(_, one)| !one.name.is_null()).collect();
+    let loops: Vec<_> = (0..)
+        .map(|index| (index, describe(index)))
+        .take_while(|(_, one)| !one.name.is_null())
+        .collect();
     let benches = [Model::Tavor, Model::Sinai].map(Bench::new);
     let mut rows: Vec<_> = benches
         .iter()
@@ -151,7 +158,8 @@ impl Bench {
         // SAFETY: the domain is alive, and each call gets what the call before it has made.
         let (qp, qpn) = unsafe {
             let (context, capacity) = ((*self.pd).context, CQ_CAPACITY.cast_signed());
-            let cq = non_null(ibv_create_cq(context, capacity, ptr::null_mut(), ptr::null_mut(), 0));
+            let cq =
+                non_null(ibv_create_cq(context, capacity, ptr::null_mut(), ptr::null_mut(), 0));
             (init.send_cq, init.recv_cq) = (cq, cq);
             let qp = non_null(ibv_create_qp(self.pd, &mut init));
             connect(qp);

@@ -90,6 +90,11 @@ impl Card {
             errno_of(&error)
         })?;
         wait_for_a_port(&device, wait).errno()?;
+        Self::on(device)
+    }
+
+    /// Takes over an open device.
+    pub fn on(device: Device) -> Result<Self, Errno> {
         let router = Router::start(device.events().errno()?);
         Ok(Self { device, router, switch, owner: process::id() })
     }

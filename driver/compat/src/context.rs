@@ -72,7 +72,11 @@ pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
 
 impl Context {
     pub fn open() -> Result<Arc<Self>, Errno> {
-        let (card, queue) = (Card::get()?, Arc::new(EventQueue::new()?));
+        Self::open_on(Card::get()?)
+    }
+
+    fn open_on(card: &'static Card) -> Result<Arc<Self>, Errno> {
+        let queue = Arc::new(EventQueue::new()?);
         let ops = ibv_context_ops {
             _compat_query_device: Some(query::ibv_query_device),
             _compat_query_port: Some(query::ibv_query_port),
@@ -122,6 +126,13 @@ impl Context {
     pub fn require_owner(&self) -> Result<(), Errno> {
         if self.card.is_ours() { Ok(()) } else { Err(Errno::ACCESS) }
     }
+}
+
+/// Opens a context on a device that the benchmark has opened. The shared library does not export
+/// this, and never calls it.
+#[doc(hidden)]
+pub fn open_for_benchmark(device: mthca::Device) -> Result<*mut ibv_context, Errno> {
+    Ok(Context::open_on(Box::leak(Box::new(Card::on(device)?)))?.as_ptr())
 }
 
 fn require_listed(device: *mut ibv_device) -> Result<(), Errno> {

@@ -15,7 +15,12 @@ use mthca_abi::card::{ENTRY_OWNER_HW, Number};
 use zerocopy::IntoBytes;
 
 pub const DEPTH: u32 = 256;
-const CQ_ENTRIES: u32 = 512;
+pub const CQ_ENTRIES: u32 = 512;
+/// The capacity to ask for. On Tavor the driver adds spare entries, and the ring must not grow
+/// beyond [`CQ_ENTRIES`].
+pub const CQ_CAPACITY: u32 = CQ_ENTRIES - 16;
+/// The bytes of an RC send WQE that cannot hold inline data.
+pub const RC_INLINE_OVERHEAD: u32 = 36;
 pub const REMOTE_QPN: u32 = 0xc1_c2c3;
 pub const QKEY: u32 = 0x5152_5354;
 
@@ -84,8 +89,7 @@ impl PlayedCard {
         case: &str,
         adjust: impl FnOnce(QueuePairBuilder<Rc>) -> QueuePairBuilder<Rc>,
     ) -> PlayedQueues {
-        // On Tavor the driver adds spare entries, and the ring must not grow beyond `CQ_ENTRIES`.
-        let mut cq = self.device.completion_queue(CQ_ENTRIES - 16).unwrap();
+        let mut cq = self.device.completion_queue(CQ_CAPACITY).unwrap();
         let (pd, port) = (&self.pd, self.device.port(1).unwrap());
         let srq = (case == "srq-recv").then(|| pd.rc_shared_receive_queue(DEPTH, 1).unwrap());
         let mut builder =
@@ -114,7 +118,7 @@ impl PlayedCard {
         PlayedQueues {
             qp_context: self.card.qp_context(qp).unwrap(),
             cq_context: self.card.cq_context(cq.number()).unwrap(),
-            send_stride: inline_len + if ud.is_some() { 68 } else { 36 },
+            send_stride: inline_len + if ud.is_some() { 68 } else { RC_INLINE_OVERHEAD },
             tx,
             rx,
             ud,
