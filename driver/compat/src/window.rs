@@ -80,7 +80,7 @@ callback! {
         let request = SendRequest {
             id: bind.wr_id,
             operation: Operation::Bind(&segment),
-            segments: &[],
+            segments: [].as_slice(),
             immediate: None,
             is_inline: false,
             signaled: (bind.send_flags | qp.forced_flags) & IBV_SEND_SIGNALED != 0,
@@ -88,7 +88,7 @@ callback! {
             fence: bind.send_flags & IBV_SEND_FENCE != 0,
         };
         // SAFETY: the queue pair exists, and a bind names no memory of its own.
-        unsafe { qp.send.lock().as_mut().ok_or(Errno::INVAL)?.post(&request) }.errno()?;
+        unsafe { qp.send.lock().as_mut().ok_or(Errno::INVAL)?.post(request) }.errno()?;
         state.bound_lkey = (!is_unbind).then_some(lkey);
         // SAFETY: the window is alive, and libibverbs sets its rkey in this call too.
         unsafe { (*mw.as_ptr()).rkey = rkey };

@@ -88,7 +88,11 @@ impl CompletionQueue {
         while let Some(result) = results.get_mut(count) {
             let polled = self.cq.ring.poll(
                 #[inline(always)]
-                |polled| Completion::new(polled).map(|done| *result = convert(done)).is_some(),
+                |polled| {
+                    let Some(done) = Completion::new(polled) else { return false };
+                    *result = convert(done);
+                    true
+                },
             );
             match polled {
                 Ok(Some(is_reported)) => count += usize::from(is_reported),

@@ -12,6 +12,7 @@ mod memory;
 mod port;
 mod qp;
 mod receive;
+mod segments;
 mod send;
 
 pub use self::cq::{Completion, CompletionQueue, Outcome};
@@ -19,7 +20,8 @@ pub use self::memory::{Region, Window};
 pub use self::port::{address_vector, capabilities, node_info, port_info};
 pub use self::qp::{QpSpec, QueuePair};
 pub use self::receive::{ReceiveBatch, ReceiveQueue, SharedReceiveQueue};
-pub use self::send::{Operation, Segment, SendBatch, SendQueue, SendRequest};
+pub use self::segments::{LoneSegment, Segment, Segments};
+pub use self::send::{Operation, SendBatch, SendQueue, SendRequest};
 pub use crate::hca::{
     AhAttrs, AltPath, MptAccess, QpChanges, QueriedPath, QueriedQp, RemoteAccess,
 };

@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use super::send::{Segment, measure, push_data};
+use super::segments::Segments;
 use crate::error::{PostError, Result};
 use crate::ring::receive::{AnyReceiveRing, ReceiveRing, WqeBatch};
 use crate::ring::wqe::WqeWriter;
@@ -26,7 +26,7 @@ pub trait ReceiveBatch {
     /// # Safety
     /// The queue's queue pair must still exist. The card may write the memory of `segments` until
     /// the receive has ended.
-    unsafe fn post(&mut self, id: u64, segments: &[Segment]) -> Result<(), PostError>;
+    unsafe fn post(&mut self, id: u64, segments: impl Segments) -> Result<(), PostError>;
 
     /// Tells the card of the receives. Nothing else may be posted to the queue before this.
     fn publish(self);
@@ -39,20 +39,20 @@ struct Batch<B> {
 }
 
 #[inline(always)]
-fn write(wqe: &mut WqeWriter<'_>, id: u64, segments: &[Segment], len: u32) -> Posted {
-    push_data(wqe, segments);
+fn write(wqe: &mut WqeWriter<'_>, id: u64, segments: impl Segments, len: u32) -> Posted {
+    segments.push_data(wqe);
     Posted::Owned(Summary::receive(id, len, false), BufferList::new())
 }
 
 impl<B: WqeBatch<Posted>> ReceiveBatch for Batch<B> {
     #[inline(always)]
-    unsafe fn post(&mut self, id: u64, segments: &[Segment]) -> Result<(), PostError> {
-        let len = measure(segments, self.segments)?;
+    unsafe fn post(&mut self, id: u64, segments: impl Segments) -> Result<(), PostError> {
+        let len = segments.measure(self.segments)?;
         let written = self.wqes.write(
             false,
             (),
             #[inline(always)]
-            |(), wqe| write(wqe, id, segments, len),
+            move |(), wqe| write(wqe, id, segments, len),
         );
         written.map_err(|()| PostError::QueueFull { depth: self.depth })
     }
@@ -69,13 +69,13 @@ impl ReceiveQueue {
     /// # Safety
     /// As for [`ReceiveBatch::post`].
     #[inline(always)]
-    pub unsafe fn post(&mut self, id: u64, segments: &[Segment]) -> Result<(), PostError> {
-        let len = measure(segments, self.capacity.receive_segments)?;
+    pub unsafe fn post(&mut self, id: u64, segments: impl Segments) -> Result<(), PostError> {
+        let len = segments.measure(self.capacity.receive_segments)?;
         let posted = self.ring.post(
             false,
             (),
             #[inline(always)]
-            |(), wqe| write(wqe, id, segments, len),
+            move |(), wqe| write(wqe, id, segments, len),
         );
         posted.map_err(|()| PostError::QueueFull { depth: self.capacity.receive_depth })
     }

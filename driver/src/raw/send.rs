@@ -2,31 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::slice;
+use mthca_abi::card::wqe::{AddressVector, AtomicSegment, BindSegment, CtrlFlags, CtrlSegment};
 
-use mthca_abi::card::wqe::{
-    AddressVector, AtomicSegment, BindSegment, CtrlFlags, CtrlSegment, DataSegment,
-};
-
+use super::segments::Segments;
 use crate::error::PostError;
-use crate::hca::Limits;
 use crate::ring::send::{NextSegmentFields, SendRing};
 use crate::ring::send_batch::SqBatch;
 use crate::ring::wqe::WqeWriter;
 use crate::verbs::posted::{Posted, Summary};
 use crate::verbs::{BufferList, Capacity, CompletionKind, RemoteAddress};
-
-/// Part of a request's memory, laid out as `struct ibv_sge`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Segment {
-    /// An address in the region, or for inline data a virtual address.
-    pub address: u64,
-    /// The number of bytes.
-    pub len: u32,
-    /// The region's lkey.
-    pub lkey: u32,
-}
 
 /// What a request on the send queue does. The caller has checked that the transport has it.
 #[derive(Clone, Copy)]
@@ -43,13 +27,13 @@ pub enum Operation<'a> {
 
 /// A request for the send queue, like `struct ibv_send_wr`.
 #[derive(Clone, Copy)]
-pub struct SendRequest<'a> {
+pub struct SendRequest<'a, S> {
     /// Comes back in the completion.
     pub id: u64,
     /// What the request does.
     pub operation: Operation<'a>,
     /// The request's local memory.
-    pub segments: &'a [Segment],
+    pub segments: S,
     /// For a send or a write, the immediate data in host byte order.
     pub immediate: Option<u32>,
     /// For a send or a write, whether the data is copied into the WQE.
@@ -81,14 +65,17 @@ impl SendQueue {
     /// The queue pair must still exist. Inline data must be readable, and the card may use any
     /// other memory that the request names until the request has ended.
     #[inline(always)]
-    pub unsafe fn post(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+    pub unsafe fn post(
+        &mut self,
+        request: SendRequest<'_, impl Segments>,
+    ) -> Result<(), PostError> {
         let len = request.check(&self.capacity)?;
         let full = PostError::QueueFull { depth: self.capacity.send_depth };
         self.ring.vacancy().ok_or(full)?.post(
             request.link_fields(),
             // SAFETY: the request has been checked, and the caller vouches for its inline data.
             #[inline(always)]
-            |wqe| unsafe { request.write(wqe, len, true) },
+            move |wqe| unsafe { request.write(wqe, len, true) },
         );
         Ok(())
     }
@@ -109,14 +96,17 @@ impl SendBatch<'_> {
     /// # Safety
     /// As for [`SendQueue::post`].
     #[inline(always)]
-    pub unsafe fn post(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+    pub unsafe fn post(
+        &mut self,
+        request: SendRequest<'_, impl Segments>,
+    ) -> Result<(), PostError> {
         let (len, fields) = (request.check(self.capacity)?, request.link_fields());
         if self.wqes.is_in_run() {
             self.wqes.continue_run(
                 fields,
                 // SAFETY: the request has been checked, and the caller vouches for its inline data.
                 #[inline(always)]
-                |wqe| unsafe { request.write(wqe, len, false) },
+                move |wqe| unsafe { request.write(wqe, len, false) },
             );
         } else if self.wqes.has_room() {
             std::hint::cold_path();
@@ -126,7 +116,7 @@ impl SendBatch<'_> {
                 fields,
                 // SAFETY: as above.
                 #[inline(always)]
-                |wqe, duties| unsafe { request.write(wqe, len, duties.starts_batch) },
+                move |wqe, duties| unsafe { request.write(wqe, len, duties.starts_batch) },
             );
         } else {
             return Err(PostError::QueueFull { depth: self.capacity.send_depth });
@@ -135,14 +125,14 @@ impl SendBatch<'_> {
     }
 }
 
-impl SendRequest<'_> {
+impl<S: Segments> SendRequest<'_, S> {
     /// Checks that the request fits in a WQE, and returns the length of its message.
     #[inline(always)]
     fn check(&self, capacity: &Capacity) -> Result<u32, PostError> {
         // An atomic's operands take the room of one data segment.
         let is_atomic =
             matches!(self.operation, Operation::CompareSwap { .. } | Operation::FetchAdd { .. });
-        let len = measure(self.segments, capacity.send_segments - u32::from(is_atomic))?;
+        let len = self.segments.measure(capacity.send_segments - u32::from(is_atomic))?;
         if self.is_inline && len > capacity.inline_len {
             std::hint::cold_path();
             return Err(PostError::InlineTooLong { len: len as usize, limit: capacity.inline_len });
@@ -190,49 +180,14 @@ impl SendRequest<'_> {
             }
             Operation::Bind(segment) => wqe.push_ref(segment),
         }
-        // SAFETY: only segments that are not empty come here, and the caller vouches for those.
-        let bytes = |segment: &Segment| unsafe {
-            slice::from_raw_parts(segment.address as *const u8, segment.len as usize)
-        };
-        match self.segments {
-            segments if !self.is_inline => push_data(wqe, segments),
-            _ if len == 0 => {}
-            [only] => wqe.push_inline(bytes(only)),
-            several => wqe.push_inline_parts(several.iter().filter(|one| one.len > 0).map(bytes)),
+        if self.is_inline {
+            // SAFETY: the caller's promise.
+            unsafe { self.segments.push_inline(wqe, len) };
+        } else {
+            self.segments.push_data(wqe);
         }
         let flags = if self.signaled { Summary::SIGNALED } else { Summary::SILENT };
         let summary = Summary { flags, kind: self.kind(), starts_batch, len, tag: self.id };
         Posted::Owned(summary, BufferList::new())
-    }
-}
-
-/// Checks that there are at most `limit` segments, and returns their total length.
-#[inline(always)]
-pub(super) fn measure(segments: &[Segment], limit: u32) -> Result<u32, PostError> {
-    let len = match segments {
-        // Every queue has room for one segment.
-        [only] => only.len.into(),
-        _ if segments.len() > limit as usize => {
-            return Err(PostError::TooManySegments { segments: segments.len(), limit });
-        }
-        _ => segments.iter().map(|segment| u64::from(segment.len)).sum(),
-    };
-    if len > Limits::MESSAGE_LEN.into() {
-        std::hint::cold_path();
-        return Err(PostError::TooLong { len, limit: Limits::MESSAGE_LEN });
-    }
-    Ok(len as u32)
-}
-
-/// Writes the data segments of a request that has been [measured](measure). The card takes a length
-/// of 0 for 2 GiB, so an empty segment is left out, and one of 2 GiB is written as 0.
-#[inline(always)]
-pub(super) fn push_data(wqe: &mut WqeWriter<'_>, segments: &[Segment]) {
-    let encode = |&Segment { address, len, lkey }| {
-        DataSegment::new(address, len % Limits::MESSAGE_LEN, lkey)
-    };
-    match segments {
-        [only] if only.len > 0 => wqe.push(encode(only)),
-        _ => segments.iter().filter(|one| one.len > 0).for_each(|one| wqe.push(encode(one))),
     }
 }
