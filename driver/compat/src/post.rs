@@ -12,7 +12,7 @@ use std::hint::cold_path;
 use std::slice;
 
 use mthca::raw::{
-    LoneSegment, Operation, ReceiveBatch, ReceiveQueue, Segment, SendQueue, SendRequest,
+    LoneSegment, Operation, ReceiveBatch, ReceiveQueue, Segment, SendBatch, SendQueue, SendRequest,
 };
 use mthca::{PostError, RemoteAddress};
 use mthca_abi::card::Number;
@@ -121,19 +121,15 @@ unsafe fn post_send_list(
         |batch| loop {
             // SAFETY: the caller's promise.
             unsafe {
-                let common = decode_common(
-                    added_flags,
-                    wr,
-                    #[inline(always)]
-                    |request| batch.post(request),
-                );
-                if let Some(posted) = common {
-                    posted?;
-                } else {
-                    cold_path();
-                    batch.post(decode(qp, wr)?).errno()?;
-                }
-                wr = (*wr).next;
+                batch.post(decode(qp, wr)?).errno()?;
+                // A list mostly repeats one kind of request, so the loop for that kind goes on.
+                let post_alike = match ((*wr).opcode, (*wr).send_flags & IBV_SEND_INLINE != 0) {
+                    (IBV_WR_RDMA_WRITE, false) => post_common_sends::<IBV_WR_RDMA_WRITE, false>,
+                    (IBV_WR_RDMA_WRITE, true) => post_common_sends::<IBV_WR_RDMA_WRITE, true>,
+                    (_, false) => post_common_sends::<IBV_WR_SEND, false>,
+                    (_, true) => post_common_sends::<IBV_WR_SEND, true>,
+                };
+                wr = post_alike(batch, added_flags, (*wr).next);
             }
             if wr.is_null() {
                 return Ok(());
@@ -142,6 +138,38 @@ unsafe fn post_send_list(
     );
     // SAFETY: the caller's promise.
     posted.inspect_err(|_| unsafe { report(bad, wr) })
+}
+
+/// Adds requests from `wr` on while they are common and of one kind, and returns the first that it
+/// has not added. The caller tries that one again, and reports its failure if it has one. This is
+/// not inlined, so that its loop has the registers to itself.
+///
+/// # Safety
+/// As for `ibv_post_send`.
+#[inline(never)]
+unsafe fn post_common_sends<const OPCODE: u32, const IS_INLINE: bool>(
+    batch: &mut SendBatch<'_>,
+    added_flags: u32,
+    mut wr: *mut ibv_send_wr,
+) -> *mut ibv_send_wr {
+    while !wr.is_null() && batch.is_in_run() {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let is_inline = (*wr).send_flags & IBV_SEND_INLINE != 0;
+            if (*wr).opcode != OPCODE || is_inline != IS_INLINE {
+                break;
+            }
+            let posted = decode_common(
+                added_flags,
+                wr,
+                #[inline(always)]
+                |request| batch.post(request),
+            );
+            let Some(Ok(())) = posted else { break };
+            wr = (*wr).next;
+        }
+    }
+    wr
 }
 
 /// Keeps the loop over a list out of `post_recv`, where it would slow a single receive down.
@@ -254,7 +282,7 @@ unsafe fn decode_common(
             fence: false,
         };
         let write = move || SendRequest { operation: Operation::Write(rdma_target(wr)), ..send };
-        Some(match ((*wr).opcode, flags & IBV_SEND_INLINE != 0) {
+        Some(match ((*wr).opcode, (*wr).send_flags & IBV_SEND_INLINE != 0) {
             (IBV_WR_SEND, false) => post(send).errno(),
             (IBV_WR_SEND, true) => post(SendRequest { is_inline: true, ..send }).errno(),
             (IBV_WR_RDMA_WRITE, false) => post(write()).errno(),

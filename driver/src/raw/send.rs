@@ -91,6 +91,13 @@ impl SendQueue {
 }
 
 impl SendBatch<'_> {
+    /// Whether the next request takes the short way into the ring. A loop that posts only while
+    /// this holds is compiled without the long way.
+    #[inline(always)]
+    pub fn is_in_run(&self) -> bool {
+        self.wqes.is_in_run()
+    }
+
     /// Adds a request to the batch.
     ///
     /// # Safety
@@ -109,7 +116,6 @@ impl SendBatch<'_> {
                 move |wqe| unsafe { request.write(wqe, len, false) },
             );
         } else if self.wqes.has_room() {
-            std::hint::cold_path();
             // The ring's duty to signal is ignored. That CQE could overrun a CQ which the
             // application has sized for its own signalled requests.
             self.wqes.start_run(
