@@ -1,4 +1,4 @@
-//! Making a program load `libmthca_compat.so` as libibverbs.
+//! Making a program load `libmthca_compat.so` as libibverbs and as librdmacm.
 
 use std::env;
 use std::ffi::OsString;
@@ -11,13 +11,14 @@ use tempfile::TempDir;
 use super::lookup;
 use crate::Result;
 
-/// The name by which programs ask for the library.
-const SONAME: &str = "libibverbs.so.1";
+/// The names by which programs ask for the library. The loader sees that both lead to one file, and
+/// maps it once.
+const SONAMES: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
 const SEARCH_PATH: &str = "LD_LIBRARY_PATH";
 /// The characters that split an entry of `LD_LIBRARY_PATH`, or start a substitution in it.
 const SPECIAL_TO_LOADER: [char; 3] = [':', ';', '$'];
 
-/// A private temporary directory with a link to the library. Dropping it removes the directory.
+/// A private temporary directory with links to the library. Dropping it removes the directory.
 pub struct LibraryFolder {
     path: String,
     _directory: TempDir,
@@ -33,8 +34,10 @@ impl LibraryFolder {
         // With such a path the loader would pass over the link, and load the system's library.
         let path = directory.path().to_str().filter(|path| !path.contains(SPECIAL_TO_LOADER));
         let path = path.ok_or("the path in TMPDIR must be UTF-8, and have no `:`, `;` or `$`")?;
-        symlink(library, directory.path().join(SONAME))
-            .map_err(|error| format!("cannot make a link in {path}: {error}"))?;
+        for name in SONAMES {
+            symlink(&library, directory.path().join(name))
+                .map_err(|error| format!("cannot make a link in {path}: {error}"))?;
+        }
         Ok(Self { path: path.to_owned(), _directory: directory })
     }
 

@@ -1,11 +1,13 @@
-//! `mthca run`: runs a program that was built for libibverbs on this driver.
+//! `mthca run`: runs a program that was built for libibverbs or librdmacm on this driver.
 
 mod library;
 mod lookup;
+mod mpi;
 mod program;
 
 use std::env::{self, VarError};
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::path;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
@@ -21,6 +23,8 @@ use crate::{Result, refuse_usage};
 
 /// The environment variable that names the card for the library to open.
 const DEVICE_VARIABLE: &str = "MTHCA_DEVICE";
+/// The environment variable that gives the port its address, for librdmacm.
+const IP_VARIABLE: &str = "MTHCA_IP";
 /// How often the switch is asked for violations.
 const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the switch outlasts the program, if processes in the background still have cards. A
@@ -31,8 +35,10 @@ const GRACE: Duration = Duration::from_secs(2);
 #[command(after_help = "Examples:
   mthca run -- ibv_devinfo
   mthca run -- sh -c 'ibv_rc_pingpong & sleep 1; ibv_rc_pingpong localhost'
+  mthca run -- mpirun -np 4 ./my-mpi-program
   mthca run --model tavor --lose 1% --pcap run.pcap -- ./my-tests
   mthca run --device 03:00.0 -- ib_write_bw                   on a real card
+  mthca run --device 03:00.0 --ip 192.0.2.1 -- rping -s       with an address for librdmacm
 
 Without --device, each process that opens a device gets a simulated card of its own, on a switch
 that lasts as long as the program. MTHCA_LIBRARY names libmthca_compat.so, in place of the one
@@ -42,6 +48,11 @@ pub struct Args {
     /// switch that `mthca sim` runs [default: MTHCA_DEVICE]
     #[arg(long, value_name = "DEV")]
     device: Option<String>,
+
+    /// The port's IPv4 address, for librdmacm. On a switch, each card takes the lowest free address
+    /// from this one upwards [default: MTHCA_IP, or 127.0.0.1 on a switch]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_ip)]
+    ip: Option<Ipv4Addr>,
 
     #[command(flatten)]
     switch: SwitchArgs,
@@ -55,6 +66,15 @@ pub struct Args {
     program: Vec<OsString>,
 }
 
+fn parse_ip(text: &str) -> std::result::Result<Ipv4Addr, &'static str> {
+    let ip: Ipv4Addr = (text.trim().parse())
+        .map_err(|_| "expected an IPv4 address with no prefix length or port, such as 192.0.2.1")?;
+    if ip.is_unspecified() || ip.is_broadcast() || ip.is_multicast() {
+        return Err("a port cannot have an unspecified, broadcast or multicast address");
+    }
+    Ok(ip)
+}
+
 /// A card that the user has named.
 struct NamedCard {
     device: String,
@@ -66,8 +86,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // Signals are caught before anything exists that would have to be cleaned up.
     let mut signals = Signals::catch()?;
     let folder = LibraryFolder::create()?;
+    let is_simulated = named.as_ref().is_none_or(|card| card.is_simulated);
     let (device, mut switch) = match named {
-        Some(NamedCard { device, is_simulated }) => {
+        Some(NamedCard { device, .. }) => {
             if is_simulated {
                 let text = format!("simulated cards, not hardware: {device}");
                 args.notify(text, json!({ "device": device }));
@@ -86,7 +107,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
     let mut command = Command::new(&args.program[0]);
     command.args(&args.program[1..]).env(DEVICE_VARIABLE, device);
+    command.envs(args.ip.map(|ip| (IP_VARIABLE, ip.to_string())));
     folder.put_first_for(&mut command);
+    mpi::set_defaults(&mut command, folder.path(), is_simulated)?;
     let mut child = match program::start(&mut command, &mut signals) {
         Ok(child) => child,
         Err(code) => return Ok(code),

@@ -97,8 +97,34 @@ fn a_named_card_gets_no_switch_and_only_a_simulated_one_is_called_that() {
         let mut command = sandbox.shell(option, r#"echo "$MTHCA_DEVICE"; ls "$TMPDIR"/*"#);
         let Exit { stdout, stderr, .. } =
             end(command.env("MTHCA_DEVICE", inherited).current_dir("/"));
-        assert_eq!(stdout, format!("{device}\nlibibverbs.so.1\n"));
+        assert_eq!(stdout, format!("{device}\nlibibverbs.so.1\nlibrdmacm.so.1\nsys\n"));
         assert_eq!(stderr, if is_simulated { format!("{NOTICE}: {device}\n") } else { "".into() });
+    }
+}
+
+#[test]
+fn the_address_on_the_command_line_replaces_the_inherited_one() {
+    let sandbox = Sandbox::new();
+    for (option, ip) in [("--ip 192.0.2.1", "192.0.2.1\n"), ("", "192.0.2.9\n")] {
+        let mut command = sandbox.shell(option, "echo $MTHCA_IP");
+        assert_eq!(end(command.env("MTHCA_IP", "192.0.2.9")).stdout, ip);
+    }
+}
+
+#[test]
+fn open_mpi_gets_the_settings_that_the_user_has_not_made() {
+    let script = r#"ls "$SYSFS_PATH/class"; echo $OMPI_MCA_btl $OMPI_MCA_mpi_yield_when_idle"#;
+    let sandbox = Sandbox::new();
+    for (option, chosen, expected) in [
+        ("", None, "self,openib 1"),
+        ("", Some(("OMPI_MCA_btl", "self,vader")), "self,vader 1"),
+        ("--device 03:00.0", None, "self,openib"),
+    ] {
+        let mut command = sandbox.shell(option, script);
+        for name in ["SYSFS_PATH", "OMPI_MCA_btl", "OMPI_MCA_mpi_yield_when_idle"] {
+            command.env_remove(name);
+        }
+        assert_eq!(end(command.envs(chosen)).stdout, format!("infiniband\n{expected}\n"));
     }
 }
 
@@ -158,6 +184,9 @@ fn what_cannot_work_is_refused_with_the_reason_and_the_program_does_not_run() {
         ("--device sim:tavor", None, 2, "give --model tavor"),
         ("--device 03:00.0 --lose 1%", None, 2, "--lose applies to the switch"),
         ("--seed 1", Some(("MTHCA_DEVICE", "03:00.0")), 2, "MTHCA_DEVICE names 03:00.0"),
+        ("--ip 192.0.2.1/24", None, 2, "no prefix length"),
+        ("--ip ::1", None, 2, "expected an IPv4 address"),
+        ("--ip 224.0.0.1", None, 2, "multicast"),
         ("--pcap /nowhere/pcap", None, 1, "cannot create /nowhere/pcap"),
         ("", Some(("MTHCA_LIBRARY", "/nowhere")), 1, "MTHCA_LIBRARY names /nowhere"),
         ("", Some(("MTHCA_LIBRARY", folder)), 1, "it is not a file"),
