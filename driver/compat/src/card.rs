@@ -90,13 +90,13 @@ impl Card {
             errno_of(&error)
         })?;
         wait_for_a_port(&device, wait).errno()?;
-        Self::on(device)
+        Ok(Self { switch, ..Self::on(device)? })
     }
 
     /// Takes over an open device.
     pub fn on(device: Device) -> Result<Self, Errno> {
         let router = Router::start(device.events().errno()?);
-        Ok(Self { device, router, switch, owner: process::id() })
+        Ok(Self { device, router, switch: None, owner: process::id() })
     }
 }
 
