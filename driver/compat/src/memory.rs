@@ -12,10 +12,12 @@ use crate::card::lock;
 use crate::context::Context;
 use crate::errors::{ErrnoResult, require};
 use crate::export::{Errno, OrErrno, OrNull, export};
-use crate::objects::{Object, kind};
+use crate::objects::{Dependency, Object, kind};
 
 /// The flags that change nothing here.
 const IGNORED_ACCESS: u32 = IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+/// The flags of later cards. Bits 8 and 9 allow RDMA flushes, which Debian 12's header does not know.
+const UNSUPPORTED_ACCESS: u32 = IBV_ACCESS_ON_DEMAND | IBV_ACCESS_ZERO_BASED | 1 << 8 | 1 << 9;
 pub(crate) const REMOTE_ACCESS: u32 =
     IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
@@ -34,15 +36,12 @@ impl Object<Pd> {
 pub(crate) struct Mr {
     region: Mutex<Region>,
     pub lkey: u32,
-    pub pd: Arc<Object<Pd>>,
+    pub pd: Dependency<Pd>,
 }
 kind!(Mr, ibv_mr);
 
 /// Checks a region's access flags, as Linux's `ib_check_mr_access` does.
 fn region_access(flags: u32) -> Result<MptAccess, Errno> {
-    if flags & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_ZERO_BASED) != 0 {
-        return Err(Errno::OPNOTSUPP);
-    }
     let known = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND | IGNORED_ACCESS;
     let access = MptAccess {
         local_write: flags & IBV_ACCESS_LOCAL_WRITE != 0,
@@ -52,9 +51,10 @@ fn region_access(flags: u32) -> Result<MptAccess, Errno> {
         bindable: flags & IBV_ACCESS_MW_BIND != 0,
     };
     require(
-        flags & !known == 0 && (access.local_write || !(access.remote_write || access.atomic)),
+        flags & !(known | UNSUPPORTED_ACCESS) == 0
+            && (access.local_write || !(access.remote_write || access.atomic)),
     )?;
-    Ok(access)
+    if flags & UNSUPPORTED_ACCESS == 0 { Ok(access) } else { Err(Errno::OPNOTSUPP) }
 }
 
 /// # Safety
@@ -80,7 +80,7 @@ unsafe fn register(
         lkey,
         rkey: lkey,
     };
-    Ok(Object::create(&context, c, Mr { region: Mutex::new(region), lkey, pd }).as_ptr())
+    Ok(Object::create(&context, c, Mr { region: Mutex::new(region), lkey, pd: pd.into() }).as_ptr())
 }
 
 export! {

@@ -47,14 +47,19 @@ macro_rules! kind {
 }
 pub(crate) use kind;
 
-/// An object that depends on another holds an `Arc` of it, which makes that one busy.
+/// The structure that C sees, and what this library keeps beside it.
 #[repr(C)]
 pub(crate) struct Object<T: Kind> {
     c: UnsafeCell<T::C>,
     state: T,
     pub context: Arc<Context>,
     handle: u32,
+    dependants: AtomicU32,
 }
+
+/// One object's hold on another, which makes that one busy. A call that is under way does not: an
+/// event's handler may still be using an object when another thread destroys it.
+pub(crate) struct Dependency<T: Kind>(Arc<Object<T>>);
 
 // SAFETY: this library never follows the pointers in the C structure. It writes the structure only
 // where libibverbs does, so a program that shares it between threads has the same duties here.
@@ -67,7 +72,8 @@ impl<T: Kind> Object<T> {
     pub fn create(context: &Arc<Context>, c: T::C, state: T) -> Arc<Self> {
         static NEXT_HANDLE: AtomicU32 = AtomicU32::new(1);
         let (context, handle) = (Arc::clone(context), NEXT_HANDLE.fetch_add(1, Relaxed));
-        let object = Arc::new(Self { c: UnsafeCell::new(c), state, context, handle });
+        let (c, dependants) = (UnsafeCell::new(c), AtomicU32::new(0));
+        let object = Arc::new(Self { c, state, context, handle, dependants });
         // SAFETY: nobody else has the object yet.
         unsafe { object.handle_in_c().write(handle) };
         lock(T::table()).insert(object.as_ptr().addr(), Arc::clone(&object));
@@ -107,7 +113,7 @@ impl<T: Kind> Object<T> {
     ) -> Result<Arc<Self>, Errno> {
         let mut table = lock(T::table());
         let object = Self::find_in(&table, pointer)?;
-        if Arc::strong_count(object) > 1 {
+        if object.dependants.load(Relaxed) > 0 {
             return Err(Errno::BUSY);
         }
         release(object)?;
@@ -148,6 +154,27 @@ impl<T: Kind> Deref for Object<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         &self.state
+    }
+}
+
+impl<T: Kind> From<Arc<Object<T>>> for Dependency<T> {
+    fn from(object: Arc<Object<T>>) -> Self {
+        object.dependants.fetch_add(1, Relaxed);
+        Self(object)
+    }
+}
+
+impl<T: Kind> Deref for Dependency<T> {
+    type Target = Arc<Object<T>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<T: Kind> Drop for Dependency<T> {
+    fn drop(&mut self) {
+        self.0.dependants.fetch_sub(1, Relaxed);
     }
 }
 

@@ -10,12 +10,12 @@ use crate::async_events::{Element, Subscription};
 use crate::errors::{ErrnoResult, require};
 use crate::export::{OrErrno, OrNull, export};
 use crate::memory::Pd;
-use crate::objects::{Object, QueueLock, argument, give, kind};
+use crate::objects::{Dependency, Object, QueueLock, argument, give, kind};
 
 pub(crate) struct Srq {
     pub queue: QueueLock<raw::SharedReceiveQueue>,
     pub events: Subscription,
-    _pd: Arc<Object<Pd>>,
+    _pd: Dependency<Pd>,
 }
 kind!(Srq, ibv_srq);
 
@@ -32,7 +32,7 @@ export! {
         unsafe { (*init).attr = ibv_srq_attr { max_wr, max_sge, ..attr } };
         let c = ibv_srq { context: context.as_ptr(), srq_context, pd: pd.as_ptr(), ..ibv_srq::default() };
         let events = Subscription::of(&context, Element::Srq(queue.number()));
-        let srq = Object::create(&context, c, Srq { queue: QueueLock::new(queue), events, _pd: pd });
+        let srq = Object::create(&context, c, Srq { queue: QueueLock::new(queue), events, _pd: pd.into() });
         srq.events.start(srq.as_ptr());
         Ok(srq.as_ptr())
     }

@@ -10,12 +10,12 @@ use crate::card::lock;
 use crate::errors::{ErrnoResult, require};
 use crate::export::{Errno, OrErrno, OrNull, callback};
 use crate::memory::{Mr, Pd, REMOTE_ACCESS};
-use crate::objects::{Object, argument, kind};
+use crate::objects::{Dependency, Object, argument, kind};
 use crate::qp::Qp;
 
 pub(crate) struct Mw {
     state: Mutex<MwState>,
-    pd: Arc<Object<Pd>>,
+    pd: Dependency<Pd>,
 }
 kind!(Mw, ibv_mw);
 
@@ -38,7 +38,7 @@ callback! {
         let rkey = window.rkey_for_unbind();
         let c = ibv_mw { context: context.as_ptr(), pd: pd.as_ptr(), rkey, handle: 0, r#type };
         let state = Mutex::new(MwState { window, bound_lkey: None });
-        Ok(Object::create(&context, c, Mw { state, pd }).as_ptr())
+        Ok(Object::create(&context, c, Mw { state, pd: pd.into() }).as_ptr())
     }
 
     /// The header's `ibv_dealloc_mw`.

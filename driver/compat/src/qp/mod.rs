@@ -19,7 +19,7 @@ use crate::cq::Cq;
 use crate::errors::{ErrnoResult, require};
 use crate::export::{Errno, OrErrno, OrNull, export};
 use crate::memory::Pd;
-use crate::objects::{Object, QueueLock, argument, give, kind};
+use crate::objects::{Dependency, Object, QueueLock, argument, give, kind};
 use crate::srq::Srq;
 
 /// The locks are taken in the order of these fields, and a CQ's lock after them all.
@@ -32,10 +32,10 @@ pub(crate) struct Qp {
     /// The flags that every send gets: `IBV_SEND_SIGNALED` with `sq_sig_all`.
     pub forced_flags: u32,
     pub events: Subscription,
-    pub srq: Option<Arc<Object<Srq>>>,
-    send_cq: Arc<Object<Cq>>,
-    receive_cq: Arc<Object<Cq>>,
-    _pd: Arc<Object<Pd>>,
+    pub srq: Option<Dependency<Srq>>,
+    send_cq: Dependency<Cq>,
+    receive_cq: Dependency<Cq>,
+    _pd: Dependency<Pd>,
 }
 kind!(Qp, ibv_qp);
 
@@ -97,10 +97,10 @@ impl Object<Qp> {
             receive: QueueLock::new(None),
             qp_type: init.qp_type,
             forced_flags: if init.sq_sig_all != 0 { IBV_SEND_SIGNALED } else { 0 },
-            srq,
-            send_cq,
-            receive_cq,
-            _pd: pd,
+            srq: srq.map(Dependency::from),
+            send_cq: send_cq.into(),
+            receive_cq: receive_cq.into(),
+            _pd: pd.into(),
         };
         let qp = Object::create(&context, c, state);
         qp.events.start(qp.as_ptr());
@@ -129,6 +129,8 @@ impl Object<Qp> {
             )?;
             let port = queried.map(|queried| queried.primary_path.port);
             let changes = attributes::changes(self.context.card, attr, mask, (to, port))?;
+            // Only RC may follow a new path to the other port.
+            require(to != QpState::Sqd || self.qp_type == IBV_QPT_RC || changes.port.is_none())?;
             let wants_event =
                 mask & IBV_QP_EN_SQD_ASYNC_NOTIFY != 0 && attr.en_sqd_async_notify != 0;
             if to != QpState::Reset {
