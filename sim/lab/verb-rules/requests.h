@@ -67,9 +67,6 @@ static void bad_posts(void)
 		post_list(names[i], list);
 		completions(text("%s, the request before", names[i]), a->send_cq, 1);
 	}
-
-	// There is no such case for a send, as libmthca would ring a doorbell that the card forbids.
-	status("receive in RESET", try_receive(new_qp(IBV_QPT_RC), 1, 8));
 }
 
 static void lists(void)

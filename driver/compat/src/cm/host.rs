@@ -20,7 +20,7 @@ use crate::context::Context;
 use crate::errors::{ErrnoResult, errno_of, remark};
 use crate::export::{Errno, OrNull, export};
 use crate::memory::Pd;
-use crate::objects::Object;
+use crate::objects::{Dependency, Object};
 
 const IP_VARIABLE: &str = "MTHCA_IP";
 /// How long the subnet administrator has to admit the port to IPoIB's broadcast group.
@@ -35,7 +35,7 @@ static HOST: Mutex<Option<&'static Host>> = Mutex::new(None);
 pub(super) struct Host {
     pub context: Arc<Context>,
     /// The domain of a queue pair for which the program names none.
-    pub pd: Arc<Object<Pd>>,
+    pub pd: Dependency<Pd>,
     pub background: Background,
     interface: OnceLock<Interface>,
     /// Held while the interface is made, which takes a while and may fail.
@@ -77,7 +77,7 @@ impl Host {
         }
         let context = Context::open()?;
         let new = Self {
-            pd: Object::allocate(&context)?,
+            pd: Object::allocate(&context)?.into(),
             context,
             background: Background::default(),
             interface: OnceLock::new(),

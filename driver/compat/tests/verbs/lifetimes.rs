@@ -72,6 +72,7 @@ on_cards! {
         let rig = Rig::new();
         let qp = rig.qp();
         assert_eq!(rig.post(qp, 1, IBV_WR_RDMA_WRITE, rig.at(8)), libc::EINVAL);
+        assert_eq!(rig.ops.post_recv.unwrap()(qp, &mut Default::default(), &mut null_mut()), libc::EINVAL);
         let mut attr = ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: 1, ..Default::default() };
         let mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
         assert_eq!(ibv_modify_qp(qp, &mut attr, mask.cast_signed()), 0);

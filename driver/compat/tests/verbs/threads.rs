@@ -5,11 +5,12 @@ use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::mpsc;
-use std::{mem, thread};
+use std::{fs, mem, thread};
 
 use mthca_compat::abi::*;
 use mthca_compat::async_events::*;
 use mthca_compat::channel::*;
+use mthca_compat::context::ibv_close_device;
 use mthca_compat::cq::*;
 use mthca_compat::memory::*;
 use mthca_compat::qp::*;
@@ -230,10 +231,10 @@ on_cards! {
 
     /// A program that blocks a signal in its own threads expects to collect it with `sigwait`.
     unsafe fn the_librarys_threads_take_no_signal() {
-        Rig::new();
+        assert_eq!(ibv_close_device(open()), 0);
         let mut ours = 0;
-        for task in std::fs::read_dir("/proc/self/task").unwrap() {
-            let status = std::fs::read_to_string(task.unwrap().path().join("status")).unwrap();
+        for task in fs::read_dir("/proc/self/task").unwrap() {
+            let status = fs::read_to_string(task.unwrap().path().join("status")).unwrap_or_default();
             if status.starts_with("Name:\tmthca") {
                 let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();
                 let mask = u64::from_str_radix(mask, 16).unwrap();
