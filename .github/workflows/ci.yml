@@ -20,8 +20,13 @@ jobs:
       matrix:
         stage: [lint, test, loom, api, package, bench, compat, lab]
         # These run on Debian: the benchmark's peer is Debian's libmthca, compat runs Debian's
-        # programs, and the lab builds its guest from the host's Debian mirror.
+        # programs, and package and lab build their trees from the host's Debian mirror.
         include:
+          - stage: package
+            container:
+              image: rust:1.95-bookworm
+              # The bare tree needs mounts, and a network namespace of its own.
+              options: --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined
           - stage: bench
             container: rust:1.95-bookworm
           - stage: compat
