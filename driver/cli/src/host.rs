@@ -31,13 +31,17 @@ pub struct ListArgs {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mthca bind 03:00.0 --dry-run
-  sudo mthca bind 03:00.0 --user $USER")]
+  sudo mthca bind 03:00.0 --user $USER
+  sudo mthca bind 03:00.0 --user $USER --persistent")]
 pub struct BindArgs {
     #[command(flatten)]
     rebind: RebindArgs,
     /// Let this user, by name or number, open the card without root
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
+    /// Bind the card at every boot too, and lift the user's locked-memory limit from the next login
+    #[arg(long)]
+    persistent: bool,
 }
 
 #[derive(clap::Args)]
@@ -74,24 +78,41 @@ impl SysrootArg {
 }
 
 pub fn list(args: &ListArgs) -> Result<()> {
-    let cards: Vec<Value> = args.root.host().cards()?.iter().map(describe).collect();
+    let host = args.root.host();
+    let (cards, mut absent) = (host.cards()?, host.persistent_bindings());
+    absent.retain(|&address| cards.iter().all(|card| card.address() != address));
+    let cards: Vec<Value> = cards.iter().map(|card| describe(&host, card)).collect();
     if args.json {
-        return Ok(say(json!({ "cards": cards }))?);
+        let absent: Vec<String> = absent.iter().map(PciAddress::to_string).collect();
+        return Ok(say(json!({ "cards": cards, "persistent_without_card": absent }))?);
     }
+    print_table(cards)?;
+    for address in absent {
+        say(format!(
+            "{address} has a persistent binding but no card; sudo mthca unbind {address} ends it."
+        ))?;
+    }
+    Ok(())
+}
+
+fn print_table(cards: Vec<Value>) -> Result<()> {
     if cards.is_empty() {
         return Ok(say(NO_CARD)?);
     }
-    let row = |[address, part, model, driver, group, node]: [String; 6]| {
-        say(format!("{address:14}{part:9}{model:15}{driver:10}{group:13}{node}"))
+    let row = |[address, part, model, driver, group, node, persistent]: [String; 7]| {
+        say(format!("{address:14}{part:9}{model:15}{driver:10}{group:13}{node:11}{persistent}"))
     };
-    row(["ADDRESS", "CHIP", "MODEL", "DRIVER", "IOMMU GROUP", "NUMA NODE"].map(String::from))?;
+    let heads = ["ADDRESS", "CHIP", "MODEL", "DRIVER", "IOMMU GROUP", "NUMA NODE", "PERSISTENT"];
+    row(heads.map(String::from))?;
     for mut card in cards {
         if card["recovery_mode"] == true {
             card["model"] = "flash-recovery".into();
         }
-        let keys = ["device", "part_number", "model", "driver", "iommu_group", "numa_node"];
+        let keys =
+            ["device", "part_number", "model", "driver", "iommu_group", "numa_node", "persistent"];
         row(keys.map(|key| match &card[key] {
             Value::Null => "-".into(),
+            Value::Bool(is_so) => if *is_so { "yes" } else { "no" }.into(),
             Value::String(text) => text.clone(),
             number => number.to_string(),
         }))?;
@@ -99,7 +120,11 @@ pub fn list(args: &ListArgs) -> Result<()> {
     Ok(())
 }
 
-fn describe(card: &Card) -> Value {
+fn is_persistent(host: &Host, address: PciAddress) -> bool {
+    host.persistent_bindings().contains(&address)
+}
+
+fn describe(host: &Host, card: &Card) -> Value {
     let model = card.model().ok();
     json!({
         "device": card.address().to_string(),
@@ -110,27 +135,35 @@ fn describe(card: &Card) -> Value {
         "interfaces": card.interfaces(),
         "iommu_group": card.iommu_group(),
         "numa_node": card.numa_node(),
+        "persistent": is_persistent(host, card.address()),
     })
 }
 
 pub fn bind(args: &BindArgs) -> Result<()> {
-    args.rebind.apply(|card| card.steps_to_bind(args.user.as_deref()))
+    let plan = if args.persistent { Card::steps_to_bind_persistently } else { Card::steps_to_bind };
+    args.rebind.apply(|host, address| plan(&host.card(address)?, args.user.as_deref()))
 }
 
 pub fn unbind(args: &UnbindArgs) -> Result<()> {
-    args.rebind.apply(Card::steps_to_unbind)
+    args.rebind.apply(Host::steps_to_unbind)
 }
 
 impl RebindArgs {
     /// Prints the steps that `plan` gives for the card, and carries them out unless this is a dry
     /// run.
-    fn apply(&self, plan: impl FnOnce(&Card) -> mthca::Result<Vec<Step>>) -> Result<()> {
+    fn apply(
+        &self,
+        plan: impl FnOnce(&Host, PciAddress) -> mthca::Result<Vec<Step>>,
+    ) -> Result<()> {
         // Ending at Ctrl-C could leave the card between two drivers, so the signal is caught and
         // ignored.
         signal::catch()?;
-        let card = self.root.host().card(self.address)?;
-        let steps = plan(&card)?;
-        let before = json!({ "driver": card.driver(), "interfaces": card.interfaces() });
+        let (host, address) = (self.root.host(), self.address);
+        let steps = plan(&host, address)?;
+        // `unbind` also serves an address whose card has been taken out.
+        let card = host.card(address).ok();
+        let before = (card.as_ref())
+            .map(|card| json!({ "driver": card.driver(), "interfaces": card.interfaces() }));
         let texts: Vec<String> = steps.iter().map(Step::to_string).collect();
         if !self.json {
             let heading = match (steps.is_empty(), self.dry_run) {
@@ -144,14 +177,21 @@ impl RebindArgs {
         if !self.dry_run {
             steps.iter().try_for_each(Step::apply)?;
         }
+        let now = match &card {
+            Some(card) => describe(&host, card),
+            None => {
+                json!({ "device": address.to_string(), "persistent": is_persistent(&host, address) })
+            }
+        };
         if self.json {
             let change = json!({ "dry_run": self.dry_run, "steps": texts, "before": before });
-            return Ok(say(merge(describe(&card), change))?);
+            return Ok(say(merge(now, change))?);
         }
-        Ok(say(format!(
-            "{} has {}.",
-            self.address,
-            card.driver().as_deref().unwrap_or("no driver")
-        ))?)
+        let holder = match card {
+            Some(card) => card.driver().unwrap_or_else(|| "no driver".into()),
+            None => "no InfiniHost card".into(),
+        };
+        let lasting = if now["persistent"] == true { ", and a persistent binding" } else { "" };
+        Ok(say(format!("{address} has {holder}{lasting}."))?)
     }
 }

@@ -65,7 +65,7 @@ enum Command {
     List(host::ListArgs),
     /// Hand a card to vfio-pci, until the next boot or for good
     Bind(host::BindArgs),
-    /// Give a card back to the kernel's driver
+    /// Give a card back to the kernel's driver, and end a persistent binding
     Unbind(host::UnbindArgs),
     /// Say what keeps a card from working, and how to mend it
     Doctor(doctor::Args),

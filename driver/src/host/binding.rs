@@ -7,10 +7,10 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 use std::process::Command;
 
-use super::{CONTAINER, Card, Finding, Host, Subject, TYPE1, VFIO_PCI};
+use super::rewrite::Rewrite;
+use super::{CONTAINER, Card, Finding, Host, KERNEL_DRIVER, PciAddress, Subject, TYPE1, VFIO_PCI};
 use crate::error::{Error, Result};
 
-const KERNEL_DRIVER: &str = "ib_mthca";
 /// The mode that the kernel itself gives `/dev/vfio/vfio`. It is safe, as a container alone gives
 /// access to no device.
 const CONTAINER_MODE: u32 = 0o666;
@@ -18,8 +18,15 @@ const CONTAINER_MODE: u32 = 0o666;
 /// One change to the host. Its `Display` says what it will do.
 #[derive(Clone, Debug)]
 pub struct Step {
-    card: Card,
-    action: Action,
+    change: Change,
+    /// The plan's change to the files of a persistent binding, which is undone if this step fails.
+    files: Option<Rewrite>,
+}
+
+#[derive(Clone, Debug)]
+enum Change {
+    Files(Rewrite),
+    Card(Card, Action),
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +57,24 @@ impl Card {
     /// # Errors
     /// [`Error::Setup`] without a usable IOMMU, [`Error::RecoveryMode`] or [`Error::NoSuchUser`].
     pub fn steps_to_bind(&self, user: Option<&str>) -> Result<Vec<Step>> {
+        Ok(self.steps(None, self.actions_to_bind(user)?))
+    }
+
+    /// The steps of [`steps_to_bind`](Self::steps_to_bind), after one that has udev repeat them at
+    /// each boot and lifts `user`'s limit on locked memory from the next login on. Without a
+    /// `user`, a card that is already bound persistently keeps its owner.
+    ///
+    /// # Errors
+    /// Those of `steps_to_bind`. Also [`Error::Setup`] if udev's or PAM's directory is missing, if
+    /// somebody else's file is in the way, or if another user has a persistent binding in the
+    /// card's IOMMU group.
+    pub fn steps_to_bind_persistently(&self, user: Option<&str>) -> Result<Vec<Step>> {
+        let actions = self.actions_to_bind(user)?;
+        let owner = user.map(|user| self.host.user_id(user)).transpose()?;
+        Ok(self.steps(self.writing_of_files(owner)?, actions))
+    }
+
+    fn actions_to_bind(&self, user: Option<&str>) -> Result<Vec<Action>> {
         self.model()?;
         self.check_iommu().into_result()?;
         let mut actions: Vec<_> =
@@ -69,11 +94,11 @@ impl Card {
                 actions.push(Action::Give { node, user: user.to_owned(), id });
             }
         }
-        Ok(self.steps(actions))
+        Ok(actions)
     }
 
-    /// The steps that give the card back to the kernel's own driver. There are none if that driver
-    /// already has the card.
+    /// The steps that give the card back to the kernel's own driver, and end any persistent
+    /// binding. There are none if both are so already.
     ///
     /// # Errors
     /// [`Error::Setup`] if a process has the card open, as the kernel's unbind would wait for that
@@ -91,11 +116,14 @@ impl Card {
         if self.model.is_ok() && (self.is_bound() || self.driver().is_none()) {
             actions.push(Action::AttachToKernel);
         }
-        Ok(self.steps(actions))
+        Ok(self.steps(self.host.removal_of_files(self.address)?, actions))
     }
 
-    fn steps(&self, actions: Vec<Action>) -> Vec<Step> {
-        actions.into_iter().map(|action| Step { card: self.clone(), action }).collect()
+    /// The files come first, because changing them can be undone and detaching a driver cannot.
+    fn steps(&self, files: Option<Rewrite>, actions: Vec<Action>) -> Vec<Step> {
+        let on_card = actions.into_iter().map(|action| Change::Card(self.clone(), action));
+        let changes = files.clone().map(Change::Files).into_iter().chain(on_card);
+        changes.map(|change| Step { change, files: files.clone() }).collect()
     }
 
     fn detachment(&self) -> Option<Action> {
@@ -133,6 +161,22 @@ impl Card {
 }
 
 impl Host {
+    /// The steps of [`Card::steps_to_unbind`] for the card at `address`. If that card has gone, they
+    /// only end its persistent binding, and touch no device that has taken its place.
+    ///
+    /// # Errors
+    /// Those of `Card::steps_to_unbind`, or those of [`card`](Self::card) if the address has neither
+    /// a card nor a persistent binding.
+    pub fn steps_to_unbind(&self, address: PciAddress) -> Result<Vec<Step>> {
+        match self.card(address) {
+            Err(gone @ (Error::NoSuchDevice { .. } | Error::NotInfiniHost { .. })) => {
+                let files = self.removal_of_files(address)?.ok_or(gone)?;
+                Ok(vec![Step { change: Change::Files(files.clone()), files: Some(files) }])
+            }
+            card => card?.steps_to_unbind(),
+        }
+    }
+
     pub(super) fn user_id(&self, user: &str) -> Result<u32> {
         let accounts = self.read("etc/passwd").unwrap_or_default();
         let account = accounts.lines().find(|line| line.split(':').next() == Some(user));
@@ -168,12 +212,37 @@ impl Host {
 
 impl Step {
     /// Makes the change, which needs root. Apply steps in order, and stop at the first that fails.
+    /// A step that fails puts the files of a persistent binding back as they were before the first.
     ///
     /// # Errors
     /// [`Error::Setup`], with the step and the kernel's answer.
     pub fn apply(&self) -> Result<()> {
-        let (card, host) = (&self.card, &self.card.host);
-        let outcome = match &self.action {
+        let outcome = match &self.change {
+            Change::Files(files) => files.apply(),
+            Change::Card(card, action) => action.apply(card),
+        };
+        outcome.map_err(|cause| {
+            let is_root = rustix::process::geteuid().is_root();
+            let remedy = match (&self.change, cause.kind()) {
+                (Change::Card(..), ErrorKind::ReadOnlyFilesystem) => "run it outside the container",
+                _ if !is_root => "run it with sudo",
+                (Change::Files(_), _) => "see that the file can be written, and run it again",
+                _ => "see the kernel's reason in dmesg",
+            };
+            let undone = match self.files.as_ref().map(Rewrite::undo) {
+                None => String::new(),
+                Some(Ok(())) => "; the files in /etc are as they were".into(),
+                Some(Err(cause)) => format!("; nor can it restore {cause}"),
+            };
+            Subject::Driver.failed(format!("cannot {self}: {cause}{undone}"), remedy).into_error()
+        })
+    }
+}
+
+impl Action {
+    fn apply(&self, card: &Card) -> io::Result<()> {
+        let host = &card.host;
+        match self {
             // Loading vfio-pci has already brought in a module for the container. On some kernels
             // that is iommufd, and the type-1 module does not exist.
             Action::Load(TYPE1) if host.container_module().is_some() => Ok(()),
@@ -189,23 +258,17 @@ impl Step {
                 fs::set_permissions(host.path(CONTAINER), Permissions::from_mode(CONTAINER_MODE))
             }
             Action::Give { node, id, .. } => chown(host.path(node), Some(*id), None),
-        };
-        outcome.or_else(|cause| {
-            let is_root = rustix::process::geteuid().is_root();
-            let remedy = match cause.kind() {
-                ErrorKind::ReadOnlyFilesystem => "run it outside the container",
-                _ if !is_root => "run it with sudo",
-                _ => "see the kernel's reason in dmesg",
-            };
-            Subject::Driver.failed(format!("cannot {self}: {cause}"), remedy).into_result()
-        })
+        }
     }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let card = self.card.address;
-        match &self.action {
+        let (card, action) = match &self.change {
+            Change::Files(files) => return files.fmt(f),
+            Change::Card(card, action) => (card.address, action),
+        };
+        match action {
             Action::Load(module) => write!(f, "load the module {module}"),
             Action::Reserve => write!(f, "reserve {card} for {VFIO_PCI}"),
             Action::Release => write!(f, "end the reservation of {card} for {VFIO_PCI}"),

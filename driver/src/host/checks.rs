@@ -33,7 +33,7 @@ impl Card {
                 findings.extend(self.check_use());
             }
         }
-        findings.extend([host.check_locked_memory(), host.check_huge_pages()]);
+        findings.extend([self.check_locked_memory(), host.check_huge_pages()]);
         findings
     }
 
@@ -49,7 +49,7 @@ impl Card {
     pub(crate) fn explain(&self, error: Error) -> Error {
         let suspects = match &error {
             Error::Pin { cause, .. } if cause.kind() == ErrorKind::OutOfMemory => {
-                vec![self.host.check_locked_memory()]
+                vec![self.check_locked_memory()]
             }
             // Another process has the group, perhaps only for the sake of another card.
             Error::Busy { .. }
@@ -72,13 +72,23 @@ impl Card {
         suspects.into_iter().find_map(|finding| finding.into_result().err()).unwrap_or(error)
     }
 
-    /// The command that binds the card for this user. It names the user by number, as an account
-    /// may have no name, and as somebody else may run the command.
+    /// The command that binds the card for this user, and keeps a persistent binding persistent.
     pub(super) fn bind_command(&self) -> String {
-        let user = rustix::process::geteuid();
-        let behind_sudo = env::var("SUDO_UID").ok().filter(|_| user.is_root());
-        let user = behind_sudo.and_then(|id| id.parse().ok()).unwrap_or(user.as_raw());
-        format!("sudo mthca bind {} --user {user}", self.address)
+        let flag = if self.is_persistent() { " --persistent" } else { "" };
+        format!("sudo mthca bind {} --user {}{flag}", self.address, this_user())
+    }
+
+    fn is_persistent(&self) -> bool {
+        self.host.persistent_rules(self.address).is_some()
+    }
+
+    fn check_locked_memory(&self) -> Finding {
+        let (address, user) = (self.address, this_user());
+        self.host.check_locked_memory(&if self.host.persistent_owner(address) == Some(user) {
+            "log in again".into()
+        } else {
+            format!("run sudo mthca bind {address} --user {user} --persistent and log in again")
+        })
     }
 
     fn check_mode(&self) -> Finding {
@@ -136,7 +146,8 @@ impl Card {
 
     fn check_driver(&self) -> Finding {
         if self.is_bound() {
-            return Subject::Driver.passed(VFIO_PCI);
+            let lasting = if self.is_persistent() { ", with a persistent binding" } else { "" };
+            return Subject::Driver.passed(format!("{VFIO_PCI}{lasting}"));
         }
         let driver = self.driver().unwrap_or_else(|| "no driver".into());
         let detail = format!("{} must be bound to vfio-pci, but has {driver}", self.address);
@@ -197,7 +208,7 @@ impl Host {
         map.is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
     }
 
-    fn check_locked_memory(&self) -> Finding {
+    fn check_locked_memory(&self, lasting_remedy: &str) -> Finding {
         let subject = Subject::LockedMemory;
         let capabilities = self.field("proc/self/status", "CapEff:").unwrap_or_default();
         let may_lock =
@@ -211,8 +222,11 @@ impl Host {
         let remedy = if is_contained {
             "raise it outside this user namespace, with prlimit --memlock=unlimited or the \
              container's --ulimit memlock=-1"
+                .into()
         } else {
-            "sudo prlimit --pid $$ --memlock=unlimited"
+            format!(
+                "{lasting_remedy}, or for this shell: sudo prlimit --pid $$ --memlock=unlimited"
+            )
         };
         let Some(limit) = self.field("proc/self/limits", "Max locked memory") else {
             return subject.warning("unknown, as /proc/self/limits cannot be read");
@@ -239,4 +253,12 @@ impl Host {
                 .with_remedy("sudo sysctl vm.nr_hugepages=64"),
         }
     }
+}
+
+/// The user that a remedy names. It is a number, as an account may have no name, and as somebody
+/// else may run the command.
+fn this_user() -> u32 {
+    let user = rustix::process::geteuid();
+    let behind_sudo = env::var("SUDO_UID").ok().filter(|_| user.is_root());
+    behind_sudo.and_then(|id| id.parse().ok()).unwrap_or(user.as_raw())
 }

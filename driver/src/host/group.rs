@@ -108,7 +108,7 @@ impl Card {
         self.other_cards().map(|card| card.path()).chain([self.path()]).collect()
     }
 
-    fn other_cards(&self) -> impl Iterator<Item = Self> {
+    pub(super) fn other_cards(&self) -> impl Iterator<Item = Self> {
         self.other_members().filter_map(|member| self.host.card(member).ok())
     }
 

@@ -12,6 +12,8 @@
 mod binding;
 mod checks;
 mod group;
+mod persistence;
+mod rewrite;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +28,7 @@ use crate::hca::Model;
 use crate::platform::vfio::{container_has_type1, read_id};
 
 const PCI_DEVICES: &str = "sys/bus/pci/devices";
+const KERNEL_DRIVER: &str = "ib_mthca";
 const VFIO_PCI: &str = "vfio-pci";
 const TYPE1: &str = "vfio_iommu_type1";
 const IOMMUFD: &str = "iommufd";

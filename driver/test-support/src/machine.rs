@@ -30,6 +30,9 @@ impl MockMachine {
         ] {
             machine.write(file, text);
         }
+        for folder in ["etc/udev/rules.d", "etc/security/limits.d"] {
+            fs::create_dir_all(machine.path(folder)).unwrap();
+        }
         machine.plug(CARD, ["0x15b3", "0x6274", "0x0c0600"], driver);
         machine
     }

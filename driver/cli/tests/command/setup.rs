@@ -37,13 +37,14 @@ fn list_shows_each_card_or_points_to_the_simulator() {
     machine.plug("0000:00:19.0", NIC, "e1000e");
     let table = stdout(on(&machine, "list"), 0);
     let rows: Vec<Vec<&str>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
-    assert_eq!(rows[1..], [[CARD, "MT25204", "sinai", "ib_mthca", "7", "-"]]);
+    assert_eq!(rows[1..], [[CARD, "MT25204", "sinai", "ib_mthca", "7", "-", "no"]]);
     machine.write("CARD/numa_node", "1");
     let card = json!({
         "device": CARD, "part_number": "MT25204", "model": "sinai", "driver": "ib_mthca",
         "recovery_mode": false, "interfaces": [], "iommu_group": 7, "numa_node": 1,
+        "persistent": false,
     });
-    assert_eq!(report(on(&machine, "list --json"), 0), json!({ "cards": [card] }));
+    assert_eq!(report(on(&machine, "list --json"), 0)["cards"], json!([card]));
 
     machine.write("CARD/device", "0x6275");
     assert!(stdout(on(&machine, "list"), 0).contains("flash-recovery"));
@@ -53,7 +54,7 @@ fn list_shows_each_card_or_points_to_the_simulator() {
     machine.remove("CARD/vendor");
     assert!(stdout(on(&machine, "list"), 0).contains("simulator"));
     assert!(stdout(on(&machine, "doctor"), 1).contains("simulator"));
-    assert_eq!(report(on(&machine, "list --json"), 0), json!({ "cards": [] }));
+    assert_eq!(report(on(&machine, "list --json"), 0)["cards"], json!([]));
 }
 
 #[test]
@@ -79,6 +80,24 @@ fn bind_and_unbind_do_only_what_is_left_to_do() {
         let found = ["device", "dry_run", "steps", "driver"].map(|key| report[key].clone());
         assert_eq!(found, [json!(CARD), json!(false), json!([]), json!(driver)]);
     }
+}
+
+#[test]
+fn a_persistent_binding_is_shown_and_can_be_ended_without_its_card() {
+    let machine = MockMachine::with_card_on("vfio-pci");
+    let dry_run = report(on(&machine, "bind 03:00.0 --persistent --dry-run --json"), 0);
+    assert_eq!(dry_run["steps"], json!([format!("write /etc/udev/rules.d/70-mthca-{CARD}.rules")]));
+    assert_eq!(dry_run["persistent"], false);
+    assert_eq!(report(on(&machine, "bind 03:00.0 --persistent --json"), 0)["persistent"], true);
+    assert!(stdout(on(&machine, "list"), 0).ends_with(" yes\n"));
+    assert!(stdout(on(&machine, "doctor"), 0).contains("vfio-pci, with a persistent binding"));
+
+    machine.remove("CARD/");
+    let left_over = || report(on(&machine, "list --json"), 0)["persistent_without_card"].clone();
+    assert_eq!(left_over(), json!([CARD]));
+    assert!(stdout(on(&machine, "list"), 0).contains("sudo mthca unbind 0000:03:00.0"));
+    assert!(stdout(on(&machine, "unbind 03:00.0"), 0).ends_with("has no InfiniHost card.\n"));
+    assert_eq!(left_over(), json!([]));
 }
 
 #[test]
@@ -121,7 +140,7 @@ fn doctor_gives_each_cause_and_its_remedy_and_fails_only_for_obstacles() {
     let card = &report(on(&machine, "doctor --device 3:0.0 --json"), 1)["cards"][0];
     assert_eq!(names_with("failed", card), ["in use", "locked memory"]);
     let text = stdout(on(&machine, "doctor --device 3:0.0"), 1);
-    for part in ["process 812", "is 64 KiB", "mend: sudo prlimit", "the card was not opened"] {
+    for part in ["process 812", "is 64 KiB", "shell: sudo prlimit", "the card was not opened"] {
         assert!(text.contains(part), "{text}");
     }
 }

@@ -76,7 +76,11 @@ impl Finding {
     }
 
     pub(crate) fn into_result(self) -> Result<()> {
-        if self.verdict == Verdict::Failed { Err(Error::Setup(Box::new(self))) } else { Ok(()) }
+        if self.verdict == Verdict::Failed { Err(self.into_error()) } else { Ok(()) }
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        Error::Setup(Box::new(self))
     }
 }
 

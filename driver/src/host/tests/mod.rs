@@ -3,6 +3,7 @@
 
 mod binding;
 mod checks;
+mod persistence;
 
 use mthca_test_support::machine::{CARD, MockMachine};
 
