@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
@@ -128,6 +129,8 @@ pub(crate) enum Look {
     Taken,
     /// No event. This is the queue's descriptor.
     Empty(c_int),
+    /// Another thread has just destroyed the queue.
+    Destroyed,
 }
 
 /// Repeats `look` until it has taken an event, and returns 0. A failure returns -1 and sets `errno`.
@@ -139,22 +142,44 @@ pub(crate) fn take_event(look: impl Fn() -> Result<Look, Errno> + Copy) -> c_int
         #[link_name = "recv"]
         fn cancellable_recv(socket: c_int, into: *mut c_void, len: usize, flags: c_int) -> isize;
     }
+    let mut was_closed = false;
     loop {
-        let mut empty = None;
+        let mut found = Look::Taken;
         let result = guard(|| -> OrMinusOne {
-            if let Look::Empty(descriptor) = look()? {
-                empty = Some(descriptor);
-            }
+            found = look()?;
             Ok(0)
         });
-        let Some(descriptor) = empty else { return result };
+        let descriptor = match found {
+            Look::Taken => return result,
+            Look::Empty(descriptor) => descriptor,
+            Look::Destroyed => return wait_for_nothing(),
+        };
         let mut byte = 0_u8;
         // SAFETY: the kernel writes at most the one byte.
         match unsafe { cancellable_recv(descriptor, (&raw mut byte).cast(), 1, libc::MSG_PEEK) } {
             // Another thread has destroyed the queue.
-            0 => return guard(|| -> OrMinusOne { Err(Errno::IO) }),
+            0 => return wait_for_nothing(),
             1 => {}
+            // Another look tells whether the queue was destroyed just before the call.
+            _ if errno::errno().0 == libc::EBADF && !was_closed => was_closed = true,
             _ => return -1,
         }
+    }
+}
+
+/// Waits until the thread is cancelled, or a signal interrupts it, and then returns -1.
+///
+/// On Linux a thread goes on waiting when another destroys its channel. rping relies on that, and
+/// exits with a failure if the wait ends.
+fn wait_for_nothing() -> c_int {
+    unsafe extern "C-unwind" {
+        // Unlike `pause`, this obeys `SA_RESTART` as a read does.
+        fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
+    }
+    let mut never_posted = MaybeUninit::uninit();
+    // SAFETY: the semaphore is initialised before the wait, and stays in place during it.
+    unsafe {
+        libc::sem_init(never_posted.as_mut_ptr(), 0, 0);
+        sem_wait(never_posted.as_mut_ptr())
     }
 }

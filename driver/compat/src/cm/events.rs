@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, ptr};
 
@@ -19,6 +20,9 @@ use crate::export::{Errno, OrErrno, OrMinusOne, OrNull, export, version};
 
 /// The channels that the program has created, by the addresses that C knows them by.
 static CHANNELS: Mutex<BTreeMap<usize, Weak<Channel>>> = Mutex::new(BTreeMap::new());
+/// The address of the channel that was destroyed last. rping destroys its channel as it exits, while
+/// its event thread may be about to wait on it again, and that wait must not fail.
+static LAST_DESTROYED: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 #[repr(C)]
 pub(super) struct Channel {
@@ -222,7 +226,12 @@ pub unsafe extern "C-unwind" fn rdma_get_cm_event(
 ) -> c_int {
     take_event(move || {
         require(!event.is_null())?;
-        let channel = Channel::find(channel)?;
+        let channel = match Channel::find(channel) {
+            Err(_) if channel.addr() == LAST_DESTROYED.load(Ordering::SeqCst) => {
+                return Ok(Look::Destroyed);
+            }
+            found => found?,
+        };
         let Some(taken) = channel.pop() else { return Ok(Look::Empty(channel.queue.descriptor())) };
         // SAFETY: the caller's promise.
         unsafe { event.write(Box::into_raw(taken).cast()) };
@@ -242,6 +251,7 @@ export! {
     /// Destroys an event channel, once no identifier uses it.
     "RDMACM_1.0" unsafe fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
         if let Ok(channel) = Channel::find(channel) {
+            LAST_DESTROYED.store(channel.as_ptr().addr(), Ordering::SeqCst);
             lock(&channel.kept).take();
         }
     }
