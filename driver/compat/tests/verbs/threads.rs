@@ -219,6 +219,16 @@ on_cards! {
         assert_eq!(waiter.join().unwrap(), Ok(()));
     }
 
+    unsafe fn a_thread_goes_on_waiting_when_its_channel_is_destroyed() {
+        let rig = Rig::new();
+        let (waiter, thread_id) = spawn_sleeper(move || cq_event(&rig));
+        assert_eq!((ibv_destroy_cq(rig.cq), ibv_destroy_comp_channel(rig.channel)), (0, 0));
+        wait_until_asleep(thread_id);
+        assert!(!waiter.is_finished());
+        interrupt(thread_id, 0);
+        assert_eq!(waiter.join().unwrap(), Err(libc::EINTR));
+    }
+
     unsafe fn a_waiting_thread_can_be_cancelled() {
         let rig = Rig::new();
         cancel(sleep_on_channel, rig.channel.cast());
