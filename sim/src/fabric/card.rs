@@ -1,11 +1,13 @@
 //! The handle through which a test inspects a card and injects faults into it.
 
+use std::sync::Arc;
+
 use mthca_abi::card::PAGE_SIZE;
 use mthca_abi::card::command::{Opcode, Status};
 use mthca_abi::card::cq::CqContext;
 use mthca_abi::card::qp::QpContext;
 
-use super::world::PciSlot;
+use super::world::{PciSlot, ServiceHook};
 use super::{Fabric, Function};
 use crate::Model;
 use crate::chip::faults::{CardFault, CommandFault, CountedFault};
@@ -92,17 +94,21 @@ impl Card {
         if taken { Err(Busy) } else { Ok(()) }
     }
 
-    /// Ends DMA and interrupts, and lets another owner come.
-    pub(crate) fn release(&self) {
-        let hook = self.operate(|slot| {
+    /// Ends DMA and interrupts, and lets another owner come. Returns the service hook, which must
+    /// be dropped outside the lock, as its destructor may use the fabric.
+    pub(crate) fn release(&self) -> Option<ServiceHook> {
+        self.operate(|slot| {
             slot.chip.disconnect();
             slot.forget_interrupts();
-            slot.plain_doorbells = None;
             slot.attached = false;
             slot.hook.take()
-        });
-        // The hook is dropped outside the lock, as its destructor may use the fabric.
-        drop(hook);
+        })
+    }
+
+    /// Two numbers that no other card has while this one exists.
+    #[doc(hidden)]
+    pub fn identity(&self) -> (usize, usize) {
+        (Arc::as_ptr(&self.fabric.runner).addr(), self.index)
     }
 
     /// The card's model.

@@ -9,7 +9,7 @@ use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -68,6 +68,12 @@ pub struct Function {
     cached: Mutex<ConfigSpace>,
     /// The number of mappings in the IOMMU, which is limited.
     mappings: Mutex<usize>,
+    /// Set before the card is released, and read under the fabric's lock. So no access of this
+    /// owner's can come after the next owner's open.
+    is_closed: AtomicBool,
+    /// After [`close`](Self::close), the memory of the plain doorbells, which the driver may still
+    /// write.
+    closed_doorbells: Mutex<Option<HostMemory>>,
 }
 
 impl std::fmt::Debug for Function {
@@ -102,15 +108,42 @@ impl Function {
                 slot.plain_doorbells = HostMemory::allocate(UAR_BAR_SIZE);
             }
         });
-        Self { card, spec, cached: Mutex::new(cached), mappings: Mutex::new(0) }
+        Self {
+            card,
+            spec,
+            cached: Mutex::new(cached),
+            mappings: Mutex::new(0),
+            is_closed: AtomicBool::new(false),
+            closed_doorbells: Mutex::new(None),
+        }
+    }
+
+    /// Closes the card as a drop does, and returns the service hook. From then on this value does
+    /// not reach the card: reads give all ones, writes are lost, and nothing can be mapped.
+    pub fn close(&self) -> Option<Arc<dyn Fn() + Send + Sync>> {
+        if self.is_closed.swap(true, Ordering::Relaxed) {
+            return None;
+        }
+        *lock(&self.closed_doorbells) = self.card.operate(|slot| slot.plain_doorbells.take());
+        self.card.release()
+    }
+
+    fn is_open(&self) -> bool {
+        !self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Runs `action` on the card, or returns `None` if this owner has closed it.
+    fn operate<T>(&self, action: impl FnOnce(&mut PciSlot) -> T) -> Option<T> {
+        self.card.operate(|slot| self.is_open().then(|| action(slot)))
     }
 
     /// Reads configuration space. The IDs and BARs come from the kernel's copy, even while the card
     /// does not answer.
     pub fn config_read(&self, offset: u16, out: &mut [u8]) {
+        out.fill(0xff);
         let offsets = || (0..).map(|step| offset.saturating_add(step));
         if offsets().take(out.len()).any(|at| cached_bits(self.spec, at) != 0xff) {
-            self.card.operate(|slot| slot.chip.config_read(offset, out, slot.clock));
+            self.operate(|slot| slot.chip.config_read(offset, out, slot.clock));
         }
         let cached = lock(&self.cached);
         for (byte, at) in out.iter_mut().zip(offsets()) {
@@ -132,7 +165,7 @@ impl Function {
         cached.write(offset, data);
         let after = read_request(&cached);
 
-        self.card.operate(|slot| {
+        self.operate(|slot| {
             if offset == config::COMMAND {
                 restore_bars(slot, &self.card.fabric.host);
             }
@@ -158,7 +191,8 @@ impl Function {
 
     /// Makes one load from a BAR. What the card does not answer reads as all ones.
     pub fn bar_read(&self, bar: u8, offset: u64, out: &mut [u8]) {
-        self.card.operate(|slot| slot.chip.bar_read(bar, offset, out, slot.clock));
+        out.fill(0xff);
+        self.operate(|slot| slot.chip.bar_read(bar, offset, out, slot.clock));
     }
 
     /// Makes one store to a BAR.
@@ -171,9 +205,11 @@ impl Function {
 
     fn deliver_write(&self, bar: u8, offset: u64, data: &[u8]) {
         self.card.fabric.runner.operate_keeping_links(|world| {
-            world.links_may_change |= bar != BAR_UAR;
-            let slot = &mut world.slots[self.card.index];
-            slot.chip.bar_write(bar, offset, data, slot.clock);
+            if self.is_open() {
+                world.links_may_change |= bar != BAR_UAR;
+                let slot = &mut world.slots[self.card.index];
+                slot.chip.bar_write(bar, offset, data, slot.clock);
+            }
         });
     }
 
@@ -181,7 +217,7 @@ impl Function {
     /// [`bar_len`](Self::bar_len) bytes of memory that the card ignores, valid while `self` lives.
     pub fn bar_memory(&self, bar: u8) -> Option<NonNull<u8>> {
         let memory = self.card.inspect(|slot| slot.plain_doorbells.as_ref().map(HostMemory::start));
-        memory.filter(|_| bar == BAR_UAR)
+        memory.filter(|_| bar == BAR_UAR && self.is_open())
     }
 
     /// The bus addresses that may be mapped.
@@ -256,7 +292,7 @@ impl Function {
         // mapping, and the IOMMU writes it only if `prot` allows that.
         let memory = unsafe { HostMemory::borrowed(memory, len) };
         let mut mappings = lock(&self.mappings);
-        self.card.operate(|slot| {
+        self.operate(|slot| {
             if *mappings == host.mapping_limit {
                 return Err(Errno::NOSPC.into());
             }
@@ -269,6 +305,7 @@ impl Function {
             *mappings += 1;
             Ok(())
         })
+        .unwrap_or(Err(Errno::NODEV.into()))
     }
 
     /// Removes every mapping in the range. The card never touches that memory again.
@@ -280,7 +317,7 @@ impl Function {
     pub fn dma_unmap(&self, iova: u64, len: usize) -> io::Result<()> {
         let range = page_range(iova, len)?;
         let mut mappings = lock(&self.mappings);
-        self.card.operate(|slot| {
+        self.operate(|slot| {
             let touched: Vec<_> = slot.chip.core.memory.bus.overlapping(range.clone()).collect();
             if touched.iter().any(|mapping| mapping.start < range.start || mapping.end > range.end)
             {
@@ -293,6 +330,7 @@ impl Function {
             *mappings -= touched.len();
             Ok(())
         })
+        .unwrap_or(Ok(()))
     }
 
     /// Enables MSI-X with an eventfd for each vector, or disables MSI-X if `vectors` is empty.
@@ -309,7 +347,7 @@ impl Function {
             return Err(Errno::NOSPC.into());
         }
         let control = if vectors.is_empty() { 0 } else { MSIX_ENABLE };
-        self.card.operate(|slot| {
+        self.operate(|slot| {
             slot.chip.config_write(self.spec.msix_control(), &control.to_le_bytes(), slot.clock);
             slot.msix_eventfds = vectors.into_iter().map(Some).collect();
         });
@@ -319,17 +357,17 @@ impl Function {
     /// Enables INTx with an eventfd, or disables it. Each delivery masks INTx until
     /// [`unmask_intx`](Self::unmask_intx).
     pub fn set_intx(&self, eventfd: Option<OwnedFd>) {
-        self.card.operate(|slot| (slot.intx_eventfd, slot.intx_masked) = (eventfd, false));
+        self.operate(|slot| (slot.intx_eventfd, slot.intx_masked) = (eventfd, false));
     }
 
     /// Lets INTx be delivered again, at once if the card still drives the pin.
     pub fn unmask_intx(&self) {
-        self.card.operate(|slot| slot.intx_masked = false);
+        self.operate(|slot| slot.intx_masked = false);
     }
 
     /// Sets the eventfd of VFIO's request interrupt, which [`Card::request_removal`] raises.
     pub fn set_request_interrupt(&self, eventfd: OwnedFd) {
-        self.card.operate(|slot| slot.request_eventfd = Some(eventfd));
+        self.operate(|slot| slot.request_eventfd = Some(eventfd));
     }
 
     /// The driver's clock.
@@ -344,6 +382,10 @@ impl Function {
     /// commands and reset alone. A card on a switch in another process really sleeps, if its link
     /// is up and it has no command to run.
     pub fn sleep(&self, duration: Duration) {
+        // The card's clock belongs to its next owner, whose commands must not time out early.
+        if !self.is_open() && !self.is_stepped() {
+            return std::thread::sleep(duration);
+        }
         self.card.fabric.runner.sleep(self.card.index, duration);
     }
 
@@ -361,9 +403,9 @@ impl Function {
     ///
     /// [`Fabric::advance`](crate::Fabric::advance) and [`idle`](Self::idle) call the hook, with no
     /// lock held, after this card raises an interrupt and every 10 ms of virtual time.
-    pub fn set_service_hook(&self, hook: Option<Arc<dyn Fn() + Send + Sync>>) {
-        let earlier = self.card.operate(|slot| std::mem::replace(&mut slot.hook, hook));
-        drop(earlier);
+    pub fn set_service_hook(&self, mut hook: Option<Arc<dyn Fn() + Send + Sync>>) {
+        // Swapping leaves the unwanted hook to be dropped outside the lock.
+        self.operate(|slot| std::mem::swap(&mut slot.hook, &mut hook));
     }
 
     /// Like [`Fabric::advance`](crate::Fabric::advance), but a stepped fabric returns as soon as
@@ -375,7 +417,7 @@ impl Function {
 
 impl Drop for Function {
     fn drop(&mut self) {
-        self.card.release();
+        self.close();
     }
 }
 

@@ -28,7 +28,7 @@ const SWITCH_GUID: u64 = 0x0002_c902_0001_0000;
 const ROUND_NANOS: std::ops::Range<u64> = 300..3000;
 
 /// Stands in for a driver's service thread in a stepped fabric.
-pub(super) type ServiceHook = Arc<dyn Fn() + Send + Sync>;
+pub(crate) type ServiceHook = Arc<dyn Fn() + Send + Sync>;
 
 /// A card, and the state that the host keeps for it.
 pub(crate) struct PciSlot {
