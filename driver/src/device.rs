@@ -12,8 +12,8 @@ use crate::error::Error;
 use crate::error::Result;
 use crate::fabric::{Agents, NodeDescription, SmaSettings};
 use crate::hca::{
-    Diagnostics, EventQueue, FirmwareVersion, Hca, Limits, Model, MttPages, Subscription,
-    TableSizes,
+    Counted, Diagnostics, EventQueue, FirmwareVersion, HandleKind, Hca, Limits, Model, MttPages,
+    Subscription, TableSizes, reopening,
 };
 use crate::host::Host;
 #[cfg(feature = "vfio-user")]
@@ -22,7 +22,7 @@ use crate::platform::served::Served;
 use crate::platform::sim::Simulated;
 use crate::platform::sync::lock;
 use crate::platform::vfio::Vfio;
-use crate::platform::{Interrupt, NumaPolicy, Platform};
+use crate::platform::{CardId, Interrupt, NumaPolicy, Platform};
 use crate::service::ServiceGuard;
 use crate::transfer::SharedCompletionQueue;
 use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
@@ -41,6 +41,7 @@ pub struct Device {
     /// them.
     early_events: Arc<Mutex<Option<Arc<Subscription>>>>,
     context: Arc<Context>,
+    _counted: Counted,
 }
 
 /// A card's identity.
@@ -171,6 +172,9 @@ impl OpenOptions {
     /// Opens the card at a PCI address such as `03:00.0`, which must be bound to vfio-pci. The
     /// reset takes a second.
     ///
+    /// A card that has failed in this process can be opened again while its old handles remain,
+    /// unless it could not be cut off from memory. They stay failed, and never reach the new device.
+    ///
     /// With the `sim` feature, `switch:PATH` makes a new simulated card in this process, and cables
     /// its port 1 to the switch that `mthca sim --switch PATH` runs.
     ///
@@ -183,7 +187,7 @@ impl OpenOptions {
     /// |---|---|
     /// | [`Error::BadPciAddress`], [`Error::NoSuchDevice`], [`Error::NotInfiniHost`], [`Error::RecoveryMode`] | The address names no working card. Nothing has been touched. |
     /// | [`Error::Setup`] | The host is not ready. It has the remedy. |
-    /// | [`Error::Busy`] | The card has an owner, who is not disturbed. |
+    /// | [`Error::Busy`] | The card has an owner, who is not disturbed. If that is this process, the error counts the handles that hold the card. |
     /// | [`Error::OverLimit`] | An option is too large. |
     /// | [`Error::System`] | The kernel refuses the CPU or the NUMA node that an option names. |
     /// | [`Error::ResetFailed`], [`Error::NoInterrupt`], [`Error::EndlessInterrupt`] | The card does not start. |
@@ -206,7 +210,8 @@ impl OpenOptions {
         match address.strip_prefix("unix:").map(Path::new) {
             #[cfg(feature = "vfio-user")]
             Some(socket) => {
-                return self.start(Arc::new(Served::open(socket)?), Backing::Simulator, None);
+                let served = reopening(&Served::id_of(socket), || Served::open(socket))?;
+                return self.start(Arc::new(served), Backing::Simulator, None);
             }
             #[cfg(not(feature = "vfio-user"))]
             Some(_) => return Err(crate::Error::FeatureDisabled("vfio-user")),
@@ -214,9 +219,11 @@ impl OpenOptions {
         }
         let card = Host::new().card(address.parse()?)?;
         card.require_bound()?;
-        let opened = Vfio::open(&card.path(), &card.paths_of_group())
-            .and_then(|vfio| self.start(Arc::new(vfio), Backing::Silicon, card.numa_node()));
-        opened.map_err(|error| card.explain(error))
+        reopening(&CardId::Pci(card.path()), || {
+            let opened = Vfio::open(&card.path(), &card.paths_of_group())
+                .and_then(|vfio| self.start(Arc::new(vfio), Backing::Silicon, card.numa_node()));
+            opened.map_err(|error| card.explain(error))
+        })
     }
 
     /// Opens a simulated card.
@@ -225,7 +232,8 @@ impl OpenOptions {
     /// As for [`open`](Self::open).
     #[cfg(feature = "sim")]
     pub fn open_simulated(&self, card: &mthca_sim::Card) -> Result<Device> {
-        self.start(Arc::new(Simulated::open(card)?), Backing::Simulator, None)
+        let simulated = reopening(&Simulated::id_of(card), || Simulated::open(card))?;
+        self.start(Arc::new(simulated), Backing::Simulator, None)
     }
 
     /// Brings up a card that is attached to `numa_node`.
@@ -258,6 +266,7 @@ impl OpenOptions {
             info: Arc::new(info),
             early_events: Arc::new(Mutex::new(early_events)),
             context: Context::new(&hca, Some(services)),
+            _counted: hca.count_handle(HandleKind::Device),
         })
     }
 }

@@ -54,8 +54,8 @@ pub enum Error {
     /// The user is not a number, and neither `/etc/passwd` nor the name service has that name.
     #[error("there is no user {0:?}; give an account's name, or a user ID as a number")]
     NoSuchUser(String),
-    /// The card is already open, in this process or another. The finding names that process, if
-    /// this one can see it.
+    /// The card is already open, in this process or another. The finding names the other
+    /// process, if this one can see it, or counts this process's handles of the card.
     #[error("the card is already open, in this process or another{}", owner_hint(owner.as_deref()))]
     #[non_exhaustive]
     Busy { owner: Option<Box<Finding>> },
@@ -128,7 +128,8 @@ pub enum Error {
     /// Firmware reported something impossible.
     #[error("firmware reported an impossible {0}")]
     BadFirmwareReply(&'static str),
-    /// The card has failed. Drop every handle, and open it again.
+    /// The card has failed. Open it again, and make new handles; the old ones need not be dropped
+    /// first.
     #[error("the card has failed and must be opened again: {0}")]
     DeviceFailed(#[source] Fault),
     /// An argument or option is too large.

@@ -14,6 +14,7 @@ use mthca_firmware_cmds::commands::{
 };
 use mthca_firmware_cmds::{Command, CommandError, CommandInterface, CommandToken, Failure, Reply};
 
+use super::claim::Claim;
 use super::error_buffer::{ErrorBuffer, Health};
 use super::hcr::PlatformHcr;
 use super::{Model, icm, reset};
@@ -38,6 +39,7 @@ pub struct Firmware {
     channel: Mutex<CommandInterface<PlatformHcr>>,
     /// Set once the card has been stopped.
     failure: OnceLock<Stopped>,
+    pub(super) claim: Arc<Claim>,
     pub(super) error_buffer: Arc<ErrorBuffer>,
     model: Model,
     /// Whether SYS_EN or ENABLE_LAM has succeeded, so that shutdown must issue SYS_DIS.
@@ -78,6 +80,7 @@ impl Firmware {
             dma,
             interrupt: Arc::new(interrupt),
             failure: OnceLock::new(),
+            claim: Claim::new(&platform),
             error_buffer: Arc::default(),
             model,
             needs_sys_dis: model.is_tavor(),
@@ -94,7 +97,9 @@ impl Firmware {
         }
         firmware.error_buffer = Arc::new(ErrorBuffer::new(&firmware.info, firmware.platform()));
         lock(&firmware.channel).bus_mut().error_buffer = firmware.error_buffer.clone();
-        Ok(Arc::new(firmware))
+        let firmware = Arc::new(firmware);
+        firmware.claim.publish(&firmware);
+        Ok(firmware)
     }
 
     /// Starts a mem-free card's firmware: ENABLE_LAM for any memory on the card, then MAP_FA and
@@ -166,7 +171,7 @@ impl Firmware {
                 _ => fault,
             };
             bus_mastering_off = Some(reset::stop_bus_mastering(self.platform()));
-            Stopped { fault, cut_off: self.dma.revoke_all(fault) }
+            Stopped { fault, cut_off: self.claim.fail(|| self.dma.revoke_all(fault)) }
         });
         self.interrupt.raise();
         // Logging comes last, because it runs the application's code, which may call the driver.
@@ -224,7 +229,8 @@ impl Drop for Firmware {
             // as the card holds no host memory by now.
             let _ = self.run(&SysDis);
         }
-        if let Err(error) = reset::leave_idle(self.platform(), self.stopped().map(|_| self.model)) {
+        let failed = self.stopped().map(|_| self.model);
+        if let Err(error) = self.claim.close(|| reset::leave_idle(self.platform(), failed)) {
             log!(WARN, %error, "cannot leave the card idle");
         }
     }

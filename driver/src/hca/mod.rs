@@ -11,6 +11,7 @@
 //! the MT25208 in its compatible mode, which keep their tables in memory on the card. The others
 //! are "mem-free", and keep them in host memory (ICM).
 
+mod claim;
 mod cq;
 mod diagnostics;
 mod dispatch;
@@ -19,6 +20,7 @@ mod eq;
 mod error_buffer;
 mod event;
 mod firmware;
+mod handles;
 mod hcr;
 mod health;
 mod icm;
@@ -48,6 +50,7 @@ use mthca_firmware_cmds::commands::{CloseHca, InitHca, QueryAdapter, QueryDevLim
 pub use mthca_firmware_cmds::commands::{SpecialQpType, Transition};
 use zerocopy::IntoBytes;
 
+pub use self::claim::reopening;
 pub use self::cq::HardwareCq;
 pub use self::diagnostics::Diagnostics;
 use self::doorbell_records::DbTable;
@@ -55,6 +58,7 @@ pub use self::eq::EventQueue;
 pub use self::error_buffer::PATIENCE as CRASH_PATIENCE;
 pub use self::event::{Event, QueuePairEvent, Subscription};
 use self::firmware::Firmware;
+pub use self::handles::{Counted, HandleKind};
 use self::icm::Icm;
 pub use self::ids::Id;
 use self::ids::IdTable;

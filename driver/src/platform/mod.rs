@@ -27,6 +27,7 @@ pub mod vfio;
 use std::fs::File;
 use std::io;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,8 +62,28 @@ pub enum Protection {
     ReadWrite,
 }
 
+/// Tells whether two opens are of the same card.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CardId {
+    /// The card's directory in sysfs.
+    Pci(PathBuf),
+    /// The device and inode of the server's socket, which several paths may lead to.
+    #[cfg(feature = "vfio-user")]
+    Served(u64, u64),
+    #[cfg(feature = "sim")]
+    Simulated(usize, usize),
+}
+
 /// One PCI function, with the operations that vfio-pci offers a process, and a clock.
 pub trait Platform: Send + Sync {
+    fn card_id(&self) -> CardId;
+    /// Closes the card, so that it can be opened again while this value and its [`UarPage`]s are
+    /// still in use. From then on they act as for a card that has left the bus: reads give all ones,
+    /// writes and doorbells are lost, and no interrupt comes. The clock goes on.
+    ///
+    /// Returns the service loop, if the platform had [adopted](Self::adopt_service) it.
+    fn detach(&self) -> Result<Option<ServiceHook>>;
+
     fn read_config(&self, offset: u16, bytes: &mut [u8]) -> io::Result<()>;
     fn write_config(&self, offset: u16, bytes: &[u8]) -> io::Result<()>;
     fn bar_len(&self, bar: u8) -> u64;

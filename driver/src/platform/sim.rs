@@ -14,20 +14,26 @@ use mthca_abi::card::registers::{BAR_REGISTERS, BAR_UAR};
 use mthca_sim::{Card, Function, PlugError, SwitchServer};
 
 use super::mmio::Mmio;
-use super::{Deadline, Interrupt, Platform, Protection, ServiceHook, Signal, UarPage};
+use super::{CardId, Deadline, Interrupt, Platform, Protection, ServiceHook, Signal, UarPage};
 use crate::error::{Error, Result};
 
 pub struct Simulated {
+    id: CardId,
     function: Arc<Function>,
     removal_request: Signal,
 }
 
 impl Simulated {
+    pub fn id_of(card: &Card) -> CardId {
+        let (fabric, index) = card.identity();
+        CardId::Simulated(fabric, index)
+    }
+
     pub fn open(card: &Card) -> Result<Self> {
         let function = Arc::new(card.attach().map_err(|_| Error::Busy { owner: None })?);
         let removal_request = Signal::new()?;
         function.set_request_interrupt(removal_request.duplicate()?);
-        Ok(Self { function, removal_request })
+        Ok(Self { id: Self::id_of(card), function, removal_request })
     }
 
     /// Opens a new card, whose cable leads to the switch at `socket`.
@@ -46,6 +52,14 @@ impl Simulated {
 }
 
 impl Platform for Simulated {
+    fn card_id(&self) -> CardId {
+        self.id.clone()
+    }
+
+    fn detach(&self) -> Result<Option<ServiceHook>> {
+        Ok(self.function.close())
+    }
+
     fn read_config(&self, offset: u16, bytes: &mut [u8]) -> io::Result<()> {
         self.function.config_read(offset, bytes);
         Ok(())

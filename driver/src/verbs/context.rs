@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 
-use crate::hca::Hca;
+use crate::hca::{Counted, HandleKind, Hca};
 
 /// An open card, as every handle refers to it. The card closes when the last handle has gone.
 pub(crate) struct Context {
@@ -34,5 +34,10 @@ pub(crate) trait ClientData {
 impl Context {
     pub fn new(hca: &Arc<Hca>, services: Option<Services>) -> Arc<Self> {
         Arc::new(Self { services, hca: Arc::clone(hca), chosen_pkeys: Default::default() })
+    }
+
+    /// Counts a handle among those that hold the card open. The service loop's own do not.
+    pub fn count(&self, kind: HandleKind) -> Option<Counted> {
+        self.services.as_ref().map(|_| self.hca.count_handle(kind))
     }
 }

@@ -15,7 +15,7 @@ use super::cq_capacity::{CqCapacity, CqReservation, CqSize};
 use super::posted::Posted;
 use super::{Completion, Context};
 use crate::error::{Error, PollError, Result};
-use crate::hca::HardwareCq;
+use crate::hca::{Counted, HandleKind, HardwareCq};
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Signal};
 use crate::ring::completion::{CompletionRing, PolledRequest};
@@ -37,6 +37,7 @@ pub(super) struct SharedCq {
     pub hardware: HardwareCq,
     pub capacity: Arc<Mutex<CqCapacity>>,
     pub context: Arc<Context>,
+    _counted: Option<Counted>,
 }
 
 /// A file descriptor that becomes readable when a completion queue has something to poll, as a
@@ -70,6 +71,7 @@ impl CompletionQueue {
             hardware,
             capacity: shared_capacity,
             context: Arc::clone(context),
+            _counted: context.count(HandleKind::CompletionQueue),
         };
         Ok(Self { ring, shared: Arc::new(shared) })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Context;
 use crate::error::{Error, Result};
-use crate::hca::{Hca, Id, MttPages};
+use crate::hca::{Counted, HandleKind, Hca, Id, MttPages};
 
 /// A protection domain (PD): memory and queue pairs that belong together. A queue pair, and so its
 /// peer, can reach only the memory of its own domain.
@@ -19,6 +19,7 @@ struct SharedPd {
     /// The page size by which the card translates the memory that is registered in this domain.
     pages: MttPages,
     context: Arc<Context>,
+    _counted: Option<Counted>,
 }
 
 impl ProtectionDomain {
@@ -27,6 +28,7 @@ impl ProtectionDomain {
             pdn: context.hca.allocate_pd()?,
             pages,
             context: Arc::clone(context),
+            _counted: context.count(HandleKind::ProtectionDomain),
         })))
     }
 
@@ -35,7 +37,7 @@ impl ProtectionDomain {
     }
 
     /// A value that differs from that of every other live domain. The PD number would not do, as a
-    /// domain of another card can have the same number.
+    /// domain of another card, or of this card before it failed, can have the same number.
     pub(super) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -46,6 +48,10 @@ impl ProtectionDomain {
 
     pub(crate) fn hca(&self) -> &Arc<Hca> {
         &self.0.context.hca
+    }
+
+    pub(super) fn count(&self, kind: HandleKind) -> Option<Counted> {
+        self.0.context.count(kind)
     }
 
     /// Fails unless `other` is the context of this domain's card. `what` names the foreign object

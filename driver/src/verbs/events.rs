@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::Context;
-use crate::hca::{Event, Subscription};
+use crate::hca::{Counted, Event, HandleKind, Subscription};
 use crate::platform::Deadline;
 
 /// A device's asynchronous events, from the moment that [`Device::events`](crate::Device::events)
@@ -22,11 +22,13 @@ pub struct EventStream {
     /// Whether [`Event::DeviceFailed`] has been taken, after which `next_event` does not wait.
     has_ended: bool,
     context: Arc<Context>,
+    _counted: Option<Counted>,
 }
 
 impl EventStream {
     pub(crate) fn new(context: &Arc<Context>, subscription: Arc<Subscription>) -> Self {
-        Self { subscription, has_ended: false, context: Arc::clone(context) }
+        let _counted = context.count(HandleKind::EventStream);
+        Self { subscription, has_ended: false, context: Arc::clone(context), _counted }
     }
 
     /// Takes the next event, if there is one.

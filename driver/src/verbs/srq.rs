@@ -19,7 +19,7 @@ use super::receiving::{self, AnyReceiveQueue, PostReceive, ReceiveBatch};
 use super::wqe_size::receive_shape;
 use super::{Completion, Destination, ProtectionDomain, Rc, Transport, Ud};
 use crate::error::{Error, Refused, Result, within};
-use crate::hca::{HardwareSrq, QueueShape};
+use crate::hca::{Counted, HandleKind, HardwareSrq, QueueShape};
 use crate::platform::sync::lock;
 use crate::ring::completion::{PolledRequest, RequestOutcome};
 use crate::ring::shared_receive::SrqRing;
@@ -67,6 +67,7 @@ pub(super) struct SharedSrq {
     /// outlives its CQ, so a CQN that is used again finds no live entry.
     reservations: Mutex<HashMap<u32, Weak<CqReservation>>>,
     pub domain: ProtectionDomain,
+    _counted: Option<Counted>,
 }
 
 impl ProtectionDomain {
@@ -121,6 +122,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
             depth,
             reservations: Mutex::default(),
             domain: domain.clone(),
+            _counted: domain.count(HandleKind::SharedReceiveQueue),
         };
         let bounds = Bounds::new(domain, depth, shape.segments);
         Ok(Self { ring, bounds, shared: Arc::new(shared), transport: PhantomData })

@@ -9,6 +9,7 @@ mod cards;
 pub mod channels;
 mod ends;
 pub mod handshakes;
+pub mod leftovers;
 pub mod machine;
 pub mod played;
 pub mod played_peer;

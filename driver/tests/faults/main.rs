@@ -6,5 +6,6 @@ mod every_call;
 mod garbage;
 mod life;
 mod packets;
+mod reopening;
 mod soak;
 mod trial;

@@ -67,7 +67,7 @@ impl Trial {
     /// Runs `test`, and checks that mappings, the cards' resources, descriptors and threads are
     /// back where they began.
     pub fn run_seed<T>(&self, seed: u64, test: impl FnOnce(&Fabric) -> T) -> T {
-        let _turn = lock(&TURN);
+        let _turn = take_turn();
         start_log();
         let before = ProcessUsage::now();
         let builder = Fabric::builder().card(self.model).card(self.model).seed(seed);
@@ -87,6 +87,11 @@ impl Trial {
         before.assert_restored();
         result
     }
+}
+
+/// Keeps every trial from running while the result lives.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    lock(&TURN)
 }
 
 /// What the driver has warned of in this trial.

@@ -161,16 +161,12 @@ fn a_card_that_crashes_while_it_is_being_closed_is_reported_once_and_opens_again
                     Err(Error::Poll(PollError::DeviceFailed))
                 ));
             });
-            // The test still holds handles of the failed card, so the card cannot be opened again
-            // yet.
-            assert!(matches!(
-                with_manager().open_simulated(&card(fabric, 0)),
-                Err(Error::Busy { .. })
-            ));
+            // The test still holds handles of the failed card, which must not be in the way.
+            let reopened = with_manager().open_simulated(&card(fabric, 0)).unwrap();
             let is_fatal = |event: &Event| matches!(event, Event::DeviceFailed(_));
             assert_eq!(std::iter::from_fn(|| events.wait(A_WHILE)).filter(is_fatal).count(), 1);
 
-            drop((events, idle, far, peer));
+            drop((events, idle, far, peer, reopened));
             let (mut a, mut b) = Cards::open(fabric).connect();
             pass_a_message(&mut a, &mut b);
         });

@@ -5,6 +5,7 @@ use std::env;
 
 use mthca::sim::Fabric;
 use mthca::{ConnectOptions, Device, Error, Event, access};
+use mthca_test_support::leftovers::reopen_under_dead_traffic;
 use mthca_test_support::*;
 
 type Open<'a> = &'a dyn Fn(usize) -> mthca::Result<Device>;
@@ -86,6 +87,17 @@ fn cutting_a_failed_card_off_leaves_its_neighbours_memory_mapped() {
             assert!(coming.any(|event| matches!(event, Event::DeviceFailed(_))));
             drop((first, a, events));
             open(0).unwrap()
+        });
+    });
+}
+
+/// `sim/lab` crashes the first card, as for the test above.
+#[test]
+fn a_crashed_card_opens_again_while_its_dead_handles_are_in_use() {
+    on_closed_cards("MTHCA_TEST_CRASHING_DEVICES", |open, fabric| {
+        reopen_under_dead_traffic(open, || match fabric {
+            Some(fabric) => card(fabric, 0).raise_fatal_error(),
+            None => println!("ready for the crash"),
         });
     });
 }

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixListener;
 
 use mthca::sim::Model;
 use mthca::{Device, Error, Event, Fault, OpenOptions, WorkError, access};
+use mthca_test_support::leftovers::reopen_under_dead_traffic;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -106,6 +107,17 @@ fn a_signal_crashes_the_first_card_until_it_is_opened_again() {
     drop(events);
     simulator.ping();
     simulator.stop();
+}
+
+#[test]
+fn a_crashed_card_opens_again_while_its_dead_handles_are_in_use() {
+    for &model in Model::ALL {
+        let simulator = Simulator::start(model);
+        let open =
+            |card: usize| OpenOptions::new().subnet_manager(true).open(&simulator.cards[card]);
+        reopen_under_dead_traffic(open, || simulator.process.signal(Signal::USR1));
+        simulator.stop();
+    }
 }
 
 #[test]

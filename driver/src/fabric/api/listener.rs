@@ -17,6 +17,7 @@ use super::{Connecting, Connection};
 use crate::error::{Error, Result, Service, within};
 use crate::fabric::qp1::cm::{Backlog, ListenEntry, ReceivedReq, pad_private_data};
 use crate::fabric::qp1::gsi_handle::GsiHandle;
+use crate::hca::{Counted, HandleKind};
 use crate::platform::Signal;
 use crate::verbs::{ConnectOptions, Connected, Port, QueuePair, ReceiveQueue, SendQueue};
 use crate::wake::{Waiter, block_on};
@@ -56,6 +57,7 @@ pub struct Listener<T> {
     waiter: Arc<Waiter>,
     port: Port,
     transport: PhantomData<T>,
+    _counted: Option<Counted>,
 }
 
 /// A peer's connection request (REQ), to be accepted or rejected. Dropping it rejects the
@@ -120,6 +122,7 @@ impl Port {
             waiter,
             port: self.clone(),
             transport: PhantomData,
+            _counted: self.context.count(HandleKind::Listener),
         })
     }
 }

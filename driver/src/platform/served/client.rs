@@ -88,6 +88,13 @@ impl VfioUserClient {
         matches!(self.lost, Some(ConnectionLoss::Closed))
     }
 
+    /// Ends the connection, which frees the card for the server's next client. No memory may be
+    /// mapped, as [`is_closed`](Self::is_closed) is true from now on.
+    pub fn close(&mut self) {
+        self.lost = Some(ConnectionLoss::Closed);
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+
     pub fn region_len(&mut self, region: u32) -> io::Result<u64> {
         // A `vfio_region_info`, in dwords: `argsz`, `flags`, `index`, and fields for the reply.
         let request = [32, 0, region, 0, 0, 0, 0, 0];

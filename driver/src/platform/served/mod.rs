@@ -6,10 +6,11 @@
 
 mod client;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
@@ -28,7 +29,9 @@ use vfio_bindings::bindings::vfio::{
 
 use self::client::VfioUserClient;
 use super::sync::lock;
-use super::{Interrupt, Platform, Protection, SharedMemory, Signal, UarPage, config};
+use super::{
+    CardId, Interrupt, Platform, Protection, ServiceHook, SharedMemory, Signal, UarPage, config,
+};
 use crate::error::{Error, Result};
 
 /// Each BAR's number and the bus address that it is given, with room for 512 MiB.
@@ -40,12 +43,19 @@ const MSIX_CONTROL: u16 = 2;
 const MSIX_ENABLE: u16 = 1 << 15;
 
 pub struct Served {
+    id: CardId,
     client: Arc<Mutex<VfioUserClient>>,
     bar_lens: [u64; 6],
     opened: Instant,
 }
 
 impl Served {
+    pub fn id_of(socket: &Path) -> CardId {
+        // If the socket cannot be found, connecting to it fails too, and gives the better error.
+        let (device, inode) = fs::metadata(socket).map_or((0, 0), |file| (file.dev(), file.ino()));
+        CardId::Served(device, inode)
+    }
+
     pub fn open(socket: &Path) -> Result<Self> {
         Self::connect(socket).map_err(|cause| match cause.kind() {
             io::ErrorKind::ResourceBusy => Error::Busy { owner: None },
@@ -59,7 +69,8 @@ impl Served {
         for (bar, len) in (0..).zip(&mut bar_lens) {
             *len = client.region_len(bar)?;
         }
-        Ok(Self { client: Arc::new(Mutex::new(client)), bar_lens, opened: Instant::now() })
+        let client = Arc::new(Mutex::new(client));
+        Ok(Self { id: Self::id_of(socket), client, bar_lens, opened: Instant::now() })
     }
 
     /// Makes a request, and counts it as done if the server has closed the connection.
@@ -86,6 +97,15 @@ fn write_bar(client: &Mutex<VfioUserClient>, bar: u8, offset: usize, bytes: &[u8
 }
 
 impl Platform for Served {
+    fn card_id(&self) -> CardId {
+        self.id.clone()
+    }
+
+    fn detach(&self) -> Result<Option<ServiceHook>> {
+        lock(&self.client).close();
+        Ok(None)
+    }
+
     fn read_config(&self, offset: u16, bytes: &mut [u8]) -> io::Result<()> {
         bytes.fill(0xff);
         // The server answers a read of more than a dword from a copy of configuration space, and

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Refused, Result};
-use crate::hca::{HardwareMr, MptAccess};
+use crate::hca::{Counted, HandleKind, HardwareMr, MptAccess};
 use crate::platform::{DmaMemory, Protection};
 use crate::ring::drop_queue::DropCounter;
 use crate::verbs::ProtectionDomain;
@@ -18,6 +18,7 @@ pub(crate) struct Registration {
     pub domain: ProtectionDomain,
     /// Where buffers report their drops, if a registration cache made this registration.
     pub drops: Option<Arc<DropCounter>>,
+    _counted: Option<Counted>,
 }
 
 impl Registration {
@@ -57,7 +58,10 @@ impl Registration {
             HardwareMr::new(domain.hca(), domain.number(), &memory, domain.pages(), access)
         });
         match key.transpose() {
-            Ok(key) => Ok(Self { key, memory, domain: domain.clone(), drops: None }),
+            Ok(key) => {
+                let _counted = domain.count(HandleKind::Registration);
+                Ok(Self { key, memory, domain: domain.clone(), drops: None, _counted })
+            }
             Err(error) => Err(Refused { error, returned: memory }),
         }
     }

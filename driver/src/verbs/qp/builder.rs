@@ -12,7 +12,7 @@ use super::capacity::Granted;
 use super::shared::{CqBinding, SharedQp};
 use super::{Capacity, QueuePair};
 use crate::error::{Error, Result, within};
-use crate::hca::{HardwareQp, QpInitAttrs, QpNumber};
+use crate::hca::{HandleKind, HardwareQp, QpInitAttrs, QpNumber};
 use crate::ring::wq_table::PeerQpCell;
 use crate::verbs::cq::SharedCq;
 use crate::verbs::memory::queue_buffers::QueueBuffers;
@@ -267,6 +267,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             receive: CqBinding::new(receive_cq, receive_reservation, receive_buffer_len),
             srq,
             port,
+            _counted: domain.count(HandleKind::QueuePair),
             domain,
         })
     }

@@ -8,7 +8,7 @@ use mthca_abi::card::qp::ServiceType;
 use super::Capacity;
 use super::attachments::Attachments;
 use crate::error::Result;
-use crate::hca::{HardwareQp, QpChanges, QpStateMachine, RemoteAccess};
+use crate::hca::{Counted, HardwareQp, QpChanges, QpStateMachine, RemoteAccess};
 use crate::platform::sync::lock;
 use crate::ring::receive::ReceiveRing;
 use crate::ring::send::SendRing;
@@ -43,6 +43,7 @@ pub struct SharedQp {
     pub(in crate::verbs) srq: Option<Arc<SharedSrq>>,
     pub port: Port,
     pub domain: ProtectionDomain,
+    pub(super) _counted: Option<Counted>,
 }
 
 /// Binds a send queue or a receive queue to the CQ on which it completes.
