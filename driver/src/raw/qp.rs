@@ -90,6 +90,10 @@ impl QueuePair {
         wants_drained_event: bool,
         (send, receive): (&mut Option<SendQueue>, &mut Option<ReceiveQueue>),
     ) -> Result<()> {
+        // Leaving the reset state rewrites the rings, which the card may be reading in any other.
+        if (from == QpState::Reset) != self.shared.hardware.is_reset() {
+            return Err(Error::Invalid("a transition from a state that the queue pair is not in"));
+        }
         let transition = transition(from, to, wants_drained_event)?;
         let access = changes.remote_access.unwrap_or(self.remote_access);
         let depth = changes.max_dest_rd_atomic.unwrap_or(self.max_dest_rd_atomic);

@@ -24,8 +24,8 @@ pub trait ReceiveBatch {
     /// Adds a receive.
     ///
     /// # Safety
-    /// The queue's queue pair must still exist. The card may write the memory of `segments` until
-    /// the receive has ended.
+    /// The queue's queue pair must still exist, and not have been reset since it gave the queue.
+    /// The card may write the memory of `segments` until the receive has ended.
     unsafe fn post(&mut self, id: u64, segments: impl Segments) -> Result<(), PostError>;
 
     /// Tells the card of the receives. Nothing else may be posted to the queue before this.

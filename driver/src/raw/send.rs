@@ -62,8 +62,9 @@ impl SendQueue {
     /// Posts one request.
     ///
     /// # Safety
-    /// The queue pair must still exist. Inline data must be readable, and the card may use any
-    /// other memory that the request names until the request has ended.
+    /// The queue pair must still exist, and not have been reset since it gave this queue. Inline
+    /// data must be readable, and the card may use any other memory that the request names until
+    /// the request has ended.
     #[inline(always)]
     pub unsafe fn post(
         &mut self,
