@@ -24,6 +24,8 @@ pub(crate) struct Cq {
 kind!(Cq, ibv_cq);
 
 callback! {
+    in data_path_guard;
+
     /// The header's `ibv_req_notify_cq`.
     pub(crate) unsafe fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> OrErrno {
         // SAFETY: the header has followed the pointer to get here.

@@ -1,4 +1,4 @@
-//! The boundary with C: symbol versions, the ways of reporting a failure, and panics.
+//! The boundary with C: symbol versions, the ways of reporting a failure, panics and cancellation.
 //!
 //! libibverbs reports failures in four ways. A function in `export!` or `callback!` chooses one by
 //! its return type, and its body uses `?` as any Rust function does. Each way also sets `errno`.
@@ -73,9 +73,28 @@ outcomes! {
 }
 
 /// Runs the body of a function that C has called, and turns its result or its panic into what C
-/// expects. A success costs nothing more than the body does.
+/// expects.
+///
+/// `pthread_cancel` is put off meanwhile. It would unwind from a `close` or a sleep inside the body,
+/// and glibc aborts the process when that unwinding is caught.
 #[inline(always)]
 pub(crate) fn guard<R: Outcome>(body: impl FnOnce() -> R) -> R::C {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    // Restoring the state unwinds if the thread has asked for asynchronous cancellation.
+    unsafe extern "C-unwind" {
+        safe fn pthread_setcancelstate(state: c_int, earlier: &mut c_int) -> c_int;
+    }
+    let mut earlier = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut earlier);
+    let result = data_path_guard(body);
+    pthread_setcancelstate(earlier, &mut 0);
+    result
+}
+
+/// Like [`guard`], for a body that reaches no cancellation point. A success costs nothing more than
+/// the body does.
+#[inline(always)]
+pub(crate) fn data_path_guard<R: Outcome>(body: impl FnOnce() -> R) -> R::C {
     match catch_unwind(AssertUnwindSafe(|| body().into_result())) {
         Ok(Ok(value)) => value,
         Ok(Err(error)) => fail::<R>(error),
@@ -95,9 +114,10 @@ fn fail<R: Outcome>(error: Errno) -> R::C {
 }
 
 /// Defines functions that C calls through a pointer, such as those of `ibv_context_ops`. They are
-/// written as in `export!`, without the version node.
+/// written as in `export!`, without the version node. A first line of `in data_path_guard;` takes
+/// that in place of [`guard`].
 macro_rules! callback {
-    ($(
+    (in $guard:ident; $(
         $(#[$attribute:meta])*
         $visibility:vis unsafe fn $name:ident($($argument:tt: $type:ty),* $(,)?)
         $(-> $outcome:ty)? $body:block
@@ -110,9 +130,12 @@ macro_rules! callback {
         $visibility unsafe extern "C" fn $name($($argument: $type),*)
             $(-> <$outcome as $crate::export::Outcome>::C)?
         {
-            $crate::export::guard(move || $(-> $outcome)? { $body })
+            $crate::export::$guard(move || $(-> $outcome)? { $body })
         }
     )*};
+    ($($functions:tt)*) => {
+        $crate::export::callback! { in guard; $($functions)* }
+    };
 }
 
 /// Defines functions that the library exports, each after the name of its version node:

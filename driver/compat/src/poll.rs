@@ -15,6 +15,8 @@ use crate::export::{Errno, OrMinusOne, callback};
 use crate::objects::Object;
 
 callback! {
+    in data_path_guard;
+
     /// The header's `ibv_poll_cq`. It fails if the CQ has overrun or the card has failed.
     pub(crate) unsafe fn poll_cq(cq: *mut ibv_cq, room: c_int, results: *mut ibv_wc) -> OrMinusOne {
         if room <= 0 {

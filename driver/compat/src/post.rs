@@ -33,6 +33,8 @@ const _: () = {
 };
 
 callback! {
+    in data_path_guard;
+
     /// The header's `ibv_post_send`.
     pub(crate) unsafe fn post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> OrErrno {
         // SAFETY: the header has followed `qp` to get here. The caller gives a list of requests and

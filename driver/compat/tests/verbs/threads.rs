@@ -76,9 +76,13 @@ fn interrupt(thread_id: libc::pid_t, flags: c_int) {
 type ThreadMain = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 static SLEEPER: AtomicI32 = AtomicI32::new(0);
 
-/// Starts a C thread, and checks that it can be cancelled while it sleeps. `main` must be safe to
-/// call with `argument`.
-unsafe fn cancel(main: ThreadMain, argument: *mut c_void) {
+/// Starts a C thread, runs `meanwhile`, and checks that the thread ends by being cancelled. `main`
+/// must be safe to call with `argument`.
+unsafe fn run_until_cancelled(
+    main: ThreadMain,
+    argument: *mut c_void,
+    meanwhile: impl FnOnce(libc::pthread_t),
+) {
     unsafe extern "C" {
         // The libc crate's declaration takes a function that may not unwind.
         fn pthread_create(
@@ -89,17 +93,28 @@ unsafe fn cancel(main: ThreadMain, argument: *mut c_void) {
         ) -> c_int;
     }
     let (mut handle, mut result) = (0, null_mut());
-    SLEEPER.store(0, SeqCst);
     // SAFETY: the caller's promise, and the thread is joined before anything goes.
     unsafe {
         assert_eq!(pthread_create(&mut handle, ptr::null(), main, argument), 0);
-        while SLEEPER.load(SeqCst) == 0 {
-            thread::yield_now();
-        }
-        wait_until_asleep(SLEEPER.load(SeqCst));
-        assert_eq!((libc::pthread_cancel(handle), libc::pthread_join(handle, &mut result)), (0, 0));
+        meanwhile(handle);
+        assert_eq!(libc::pthread_join(handle, &mut result), 0);
     }
     assert_eq!(result as isize, -1, "that is not PTHREAD_CANCELED");
+}
+
+/// Like [`run_until_cancelled`], and cancels the thread once it sleeps.
+unsafe fn cancel(main: ThreadMain, argument: *mut c_void) {
+    SLEEPER.store(0, SeqCst);
+    // SAFETY: the caller's promise, and the thread has not been joined when it is cancelled.
+    unsafe {
+        run_until_cancelled(main, argument, |handle| {
+            while SLEEPER.load(SeqCst) == 0 {
+                thread::yield_now();
+            }
+            wait_until_asleep(SLEEPER.load(SeqCst));
+            assert_eq!(libc::pthread_cancel(handle), 0);
+        });
+    }
 }
 
 unsafe extern "C-unwind" fn sleep_on_channel(channel: *mut c_void) -> *mut c_void {
@@ -117,6 +132,22 @@ unsafe extern "C-unwind" fn sleep_on_context(context: *mut c_void) -> *mut c_voi
         SLEEPER.store(libc::gettid(), SeqCst);
         while ibv_get_async_event(context.cast(), &mut ibv_async_event::default()) == 0 {}
     }
+    null_mut()
+}
+
+static HAS_DESTROYED: AtomicBool = AtomicBool::new(false);
+
+/// Destroys a channel, which closes descriptors, while the thread's cancellation is pending.
+unsafe extern "C-unwind" fn destroy_while_cancelled(channel: *mut c_void) -> *mut c_void {
+    unsafe extern "C-unwind" {
+        safe fn pthread_testcancel();
+    }
+    // SAFETY: the call looks the channel up, and nothing here needs dropping.
+    unsafe {
+        libc::pthread_cancel(libc::pthread_self());
+        HAS_DESTROYED.store(ibv_destroy_comp_channel(channel.cast()) == 0, SeqCst);
+    }
+    pthread_testcancel();
     null_mut()
 }
 
@@ -237,6 +268,12 @@ on_cards! {
         assert_eq!(cq_event(&rig), Ok(()));
         ibv_ack_cq_events(rig.cq, 1);
         assert_eq!((ibv_destroy_cq(rig.cq), ibv_destroy_comp_channel(rig.channel)), (0, 0));
+    }
+
+    unsafe fn a_cancellation_waits_for_the_end_of_a_call() {
+        let channel = made(ibv_create_comp_channel(open()));
+        run_until_cancelled(destroy_while_cancelled, channel.cast(), |_| {});
+        assert!(HAS_DESTROYED.load(SeqCst));
     }
 
     /// A program that blocks a signal in its own threads expects to collect it with `sigwait`.
