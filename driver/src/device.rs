@@ -15,7 +15,7 @@ use crate::hca::{
     Counted, Diagnostics, EventQueue, FirmwareVersion, HandleKind, Hca, Limits, Model, MttPages,
     Subscription, TableSizes, reopening,
 };
-use crate::host::Host;
+use crate::host::{Host, PciAddress};
 #[cfg(feature = "vfio-user")]
 use crate::platform::served::Served;
 #[cfg(feature = "sim")]
@@ -24,6 +24,7 @@ use crate::platform::sync::lock;
 use crate::platform::vfio::Vfio;
 use crate::platform::{CardId, Interrupt, NumaPolicy, Platform};
 use crate::service::ServiceGuard;
+use crate::status::{Identity, Observer, Snapshot, StatusServer};
 use crate::transfer::SharedCompletionQueue;
 use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
 use crate::wake::block_on;
@@ -40,6 +41,7 @@ pub struct Device {
     /// With `OpenOptions::early_events`, the events since the open, until the first stream takes
     /// them.
     early_events: Arc<Mutex<Option<Arc<Subscription>>>>,
+    observer: Arc<Observer>,
     context: Arc<Context>,
     _counted: Counted,
 }
@@ -77,16 +79,24 @@ pub struct OpenOptions {
     node_description: Option<String>,
     intx: bool,
     early_events: bool,
+    status_socket: bool,
     service_cpu: Option<usize>,
     numa_policy: NumaPolicy,
 }
 
-/// Whether the card is real or simulated. Only [`DeviceInfo::simulated`] depends on it.
-#[derive(PartialEq, Eq)]
+/// Whether the card is real or simulated, with its name. Only reports depend on it.
 enum Backing {
-    Silicon,
+    Silicon(PciAddress),
     #[cfg(feature = "vfio-user")]
-    Simulator,
+    Simulator(String),
+}
+
+#[cfg(feature = "vfio-user")]
+impl Backing {
+    fn behind(prefix: &str, socket: &Path) -> Self {
+        let socket = std::path::absolute(socket).unwrap_or_else(|_| socket.into());
+        Self::Simulator(format!("{prefix}:{}", socket.display()))
+    }
 }
 
 impl OpenOptions {
@@ -127,6 +137,13 @@ impl OpenOptions {
     /// it cannot miss a port's activation. By default a stream starts when it is made.
     pub fn early_events(self, early_events: bool) -> Self {
         Self { early_events, ..self }
+    }
+
+    /// Lets `mthca status` read the card's [snapshots](Device::snapshot), if it runs as this
+    /// process's user or as root. A thread of its own answers, and nothing can be changed through
+    /// the socket. It is off by default.
+    pub fn status_socket(self, status_socket: bool) -> Self {
+        Self { status_socket, ..self }
     }
 
     /// Room for this many multicast groups. The default is 512.
@@ -197,11 +214,8 @@ impl OpenOptions {
         match address.strip_prefix("switch:").map(Path::new) {
             #[cfg(feature = "sim")]
             Some(socket) => {
-                return self.start(
-                    Arc::new(Simulated::on_switch(socket)?),
-                    Backing::Simulator,
-                    None,
-                );
+                let card = Arc::new(Simulated::on_switch(socket)?);
+                return self.start(card, Backing::behind("switch", socket), None);
             }
             #[cfg(not(feature = "sim"))]
             Some(_) => return Err(crate::Error::FeatureDisabled("sim")),
@@ -211,17 +225,19 @@ impl OpenOptions {
             #[cfg(feature = "vfio-user")]
             Some(socket) => {
                 let served = reopening(&Served::id_of(socket), || Served::open(socket))?;
-                return self.start(Arc::new(served), Backing::Simulator, None);
+                return self.start(Arc::new(served), Backing::behind("unix", socket), None);
             }
             #[cfg(not(feature = "vfio-user"))]
             Some(_) => return Err(crate::Error::FeatureDisabled("vfio-user")),
             None => {}
         }
-        let card = Host::new().card(address.parse()?)?;
+        let address = address.parse()?;
+        let card = Host::new().card(address)?;
         card.require_bound()?;
         reopening(&CardId::Pci(card.path()), || {
-            let opened = Vfio::open(&card.path(), &card.paths_of_group())
-                .and_then(|vfio| self.start(Arc::new(vfio), Backing::Silicon, card.numa_node()));
+            let opened = Vfio::open(&card.path(), &card.paths_of_group()).and_then(|vfio| {
+                self.start(Arc::new(vfio), Backing::Silicon(address), card.numa_node())
+            });
             opened.map_err(|error| card.explain(error))
         })
     }
@@ -233,7 +249,7 @@ impl OpenOptions {
     #[cfg(feature = "sim")]
     pub fn open_simulated(&self, card: &mthca_sim::Card) -> Result<Device> {
         let simulated = reopening(&Simulated::id_of(card), || Simulated::open(card))?;
-        self.start(Arc::new(simulated), Backing::Simulator, None)
+        self.start(Arc::new(simulated), Backing::Simulator(format!("sim:{}", card.model())), None)
     }
 
     /// Brings up a card that is attached to `numa_node`.
@@ -251,21 +267,31 @@ impl OpenOptions {
             Agents::start(&hca, SmaSettings { with_manager: self.subnet_manager, description })?;
         let ports = agents.gsi_handles();
         let guard = ServiceGuard::start(&hca, events, agents, self.service_cpu)?;
-        let services = Services { ports, _guard: Box::new(guard) };
+        let (device, simulated) = match backing {
+            Backing::Silicon(address) => (address.to_string(), false),
+            #[cfg(feature = "vfio-user")]
+            Backing::Simulator(name) => (name, true),
+        };
         let info = DeviceInfo {
             model: hca.model,
             firmware_version: hca.firmware_version,
             board_id: hca.board_id.clone(),
             node_guid: hca.node_info(1)?.node_guid.get(),
             interrupt,
-            simulated: backing != Backing::Silicon,
+            simulated,
             numa_node,
         };
+        let (node_guid, node_description) = (info.node_guid, description.text());
+        let identity = Identity { device, simulated, node_guid, node_description };
+        let observer = Observer::new(&hca, identity, &ports)?;
+        let server = self.status_socket.then(|| StatusServer::start(&observer)).transpose()?;
+        let services = Services { ports, _guard: Box::new((server, guard)) };
         log!(DEBUG, ?info, "the card is open");
         Ok(Device {
             info: Arc::new(info),
             early_events: Arc::new(Mutex::new(early_events)),
-            context: Context::new(&hca, Some(services)),
+            context: Context::new(&hca, Some(services), Arc::clone(&observer.inventory)),
+            observer,
             _counted: hca.count_handle(HandleKind::Device),
         })
     }
@@ -299,6 +325,14 @@ impl Device {
     #[doc(alias = "ibv_query_device")]
     pub fn limits(&self) -> &Limits {
         &self.context.hca.limits
+    }
+
+    /// What the card and its queues are doing. It works on a failed card too.
+    ///
+    /// It takes a few firmware commands for each port and one for each queue pair, and holds up no
+    /// post or poll.
+    pub fn snapshot(&self) -> Snapshot {
+        self.observer.snapshot()
     }
 
     /// Raw replies and entries that the card has written, for a report about the card's behaviour.
@@ -405,7 +439,9 @@ mod tests {
         for (node, is_preferred) in [(0, true), (1023, false)] {
             let fabric = Fabric::builder().card(Model::Tavor).stepped().build().unwrap();
             let card = Arc::new(Simulated::open(&fabric.card(0).unwrap()).unwrap());
-            let device = OpenOptions::new().start(card, Backing::Simulator, Some(node)).unwrap();
+            let device = OpenOptions::new()
+                .start(card, Backing::Simulator("sim".into()), Some(node))
+                .unwrap();
             assert_eq!(device.info().numa_node, Some(node));
             let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
             assert_eq!(maps.contains(&format!(" prefer:{node} ")), is_preferred);

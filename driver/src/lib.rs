@@ -67,6 +67,7 @@ mod platform;
 pub mod raw;
 mod ring;
 mod service;
+pub mod status;
 pub mod transfer;
 mod verbs;
 mod wake;
@@ -145,7 +146,7 @@ assert_send_and_sync! {
     transfer::ReceiveHalf, transfer::ReceiveInPlace<'static>, transfer::ReceiveInto<'static>,
     transfer::ChannelRequest, transfer::SharedCompletionQueue, transfer::Poller, transfer::Watch,
     transfer::Stream, transfer::StreamListener, transfer::StreamOpening, transfer::StreamRequest,
-    transfer::BufferTransfer<'static>
+    transfer::BufferTransfer<'static>, status::Snapshot, status::StatusSocket
 }
 
 #[cfg(doctest)]

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use mthca::host::PciAddress;
 use mthca::sim::{self, Fabric};
-use mthca::{Device, OpenOptions};
+use mthca::{Device, Error, OpenOptions};
 
 use crate::{Result, signal};
 
@@ -84,9 +84,15 @@ impl DeviceSpec {
     }
 
     fn open(&self, options: &OpenOptions) -> Result<Device> {
-        Ok(options
-            .open(&self.to_string())
-            .map_err(|error| format!("cannot open {self}: {error}"))?)
+        options.clone().status_socket(true).open(&self.to_string()).map_err(|error| {
+            let hint = match error {
+                Error::Busy { .. } => {
+                    format!("\n`mthca status --device {self}` shows what it is doing")
+                }
+                _ => String::new(),
+            };
+            format!("cannot open {self}: {error}{hint}").into()
+        })
     }
 }
 
@@ -141,6 +147,7 @@ impl OpenCards {
         let builder = models.iter().fold(Fabric::builder().both_ports(), |all, &it| all.card(it));
         let fabric = pcap.into_iter().fold(builder, |builder, path| builder.pcap(path)).build()?;
         signal::catch()?;
+        let options = options.clone().status_socket(true);
         let cards = (0..).map_while(|index| fabric.card(index));
         let devices =
             cards.map(|card| options.open_simulated(&card)).collect::<mthca::Result<_>>()?;

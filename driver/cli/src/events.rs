@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use mthca::{Event, OpenOptions, QueuePairEvent};
+use mthca::{Event, OpenOptions};
 use serde_json::{Value, json};
 
 use crate::cards::DeviceArgs;
 use crate::monitor::Monitor;
+use crate::output::merge;
 use crate::{Result, signal};
 
 #[derive(clap::Args)]
@@ -60,53 +61,30 @@ fn watch(args: &Args, mut monitor: Monitor<'_>) -> Result<()> {
 
 /// The JSON fields of an event: its kind, and the port or queue that it concerns.
 fn fields(event: Event) -> Value {
-    let on_port = |kind, port: u8| json!({ "kind": kind, "port": port });
-    match event {
-        Event::PortActive { port } => on_port("port_active", port),
-        Event::PortDown { port } => on_port("port_down", port),
-        Event::LidChanged { port } => on_port("lid_changed", port),
-        Event::PkeysChanged { port } => on_port("pkeys_changed", port),
-        Event::SubnetManagerChanged { port } => on_port("subnet_manager_changed", port),
-        Event::ClientReregister { port } => on_port("client_reregister", port),
-        Event::QueuePair { number, event } => {
-            json!({ "kind": queue_pair_kind(event), "queue_pair": number })
+    let concerned = match event {
+        Event::PortActive { port }
+        | Event::PortDown { port }
+        | Event::LidChanged { port }
+        | Event::PkeysChanged { port }
+        | Event::SubnetManagerChanged { port }
+        | Event::ClientReregister { port } => json!({ "port": port }),
+        Event::QueuePair { number, .. } => json!({ "queue_pair": number }),
+        Event::CompletionQueueError { number } => json!({ "completion_queue": number }),
+        Event::SharedReceiveQueueLow { number } | Event::SharedReceiveQueueError { number } => {
+            json!({ "shared_receive_queue": number })
         }
-        Event::CompletionQueueError { number } => {
-            json!({ "kind": "completion_queue_error", "completion_queue": number })
-        }
-        Event::SharedReceiveQueueLow { number } => {
-            json!({ "kind": "shared_receive_queue_low", "shared_receive_queue": number })
-        }
-        Event::SharedReceiveQueueError { number } => {
-            json!({ "kind": "shared_receive_queue_error", "shared_receive_queue": number })
-        }
-        Event::EventQueueError { kind } => json!({ "kind": "event_queue_error", "code": kind }),
-        Event::DeviceFailed(fault) => {
-            json!({ "kind": "device_failed", "fault": fault.to_string() })
-        }
-        Event::Lost { count } => json!({ "kind": "lost", "count": count }),
-        Event::RemovalRequested => json!({ "kind": "removal_requested" }),
-        _ => json!({ "kind": "other" }),
-    }
-}
-
-fn queue_pair_kind(event: QueuePairEvent) -> &'static str {
-    match event {
-        QueuePairEvent::CommunicationEstablished => "communication_established",
-        QueuePairEvent::Disconnected => "disconnected",
-        QueuePairEvent::Drained => "drained",
-        QueuePairEvent::PathMigrated => "path_migrated",
-        QueuePairEvent::PathMigrationFailed => "path_migration_failed",
-        QueuePairEvent::LastReceive => "last_receive",
-        QueuePairEvent::InvalidRequest => "invalid_request",
-        QueuePairEvent::AccessViolation => "access_violation",
-        QueuePairEvent::Fatal => "queue_pair_fatal",
-        _ => "other",
-    }
+        Event::EventQueueError { kind } => json!({ "code": kind }),
+        Event::DeviceFailed(fault) => json!({ "fault": fault.to_string() }),
+        Event::Lost { count } => json!({ "count": count }),
+        _ => json!({}),
+    };
+    merge(json!({ "kind": event.kind() }), concerned)
 }
 
 #[cfg(test)]
 mod tests {
+    use mthca::QueuePairEvent;
+
     use super::*;
 
     #[test]

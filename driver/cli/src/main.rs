@@ -21,6 +21,7 @@ mod selftest;
 mod signal;
 mod sim;
 mod sm;
+mod status;
 mod switch;
 
 use std::error::Error;
@@ -73,6 +74,8 @@ enum Command {
     Selftest(selftest::Args),
     /// Open a card and show its identity, limits and ports
     Info(info::Args),
+    /// Show what the cards that other processes have open are doing
+    Status(status::Args),
     /// Bounce messages between two cards, check every byte and show the latency
     Pingpong(pingpong::Args),
     /// Connect by IP address and exchange RDMA reads and writes, as librdmacm's rping does
@@ -118,6 +121,7 @@ fn dispatch(command: &Command) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args),
         Command::Selftest(args) => selftest::run(args),
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Status(args) => status::run(args).map(|()| ExitCode::SUCCESS),
         Command::Pingpong(args) => pingpong::run(args).map(|()| ExitCode::SUCCESS),
         Command::Rping(args) => rping::run(args).map(|()| ExitCode::SUCCESS),
         Command::Perf(args) => perf::run(args).map(|()| ExitCode::SUCCESS),

@@ -1,4 +1,4 @@
-//! Helpers for printing lines and merging JSON objects.
+//! Helpers for printing lines, for text that cannot be trusted, and for merging JSON objects.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -17,6 +17,26 @@ pub fn say(line: impl Display) -> io::Result<()> {
 /// Prints a line to stderr. A failure is ignored, as there is nowhere to report it.
 pub fn remark(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Whether a terminal would act on a character, or reorder the text around it, and not show it.
+fn is_hidden(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn replace_hidden(text: &str, by: impl Fn(char) -> String) -> String {
+    text.chars().map(|one| if is_hidden(one) { by(one) } else { one.into() }).collect()
+}
+
+/// Text from an application or from the fabric, with such characters spelt out, as in `\u{1b}`.
+pub fn printable(text: &str) -> String {
+    replace_hidden(text, |hidden| hidden.escape_default().to_string())
+}
+
+/// One line of JSON in which such characters are escaped. JSON itself demands that only of some.
+pub fn printable_json(value: &Value) -> String {
+    replace_hidden(&value.to_string(), |hidden| format!("\\u{:04x}", u32::from(hidden)))
 }
 
 /// Adds the keys of the object `second` to the object `first`.

@@ -63,6 +63,15 @@ pub fn wait<T, E: Into<Box<dyn std::error::Error>>>(
     }
 }
 
+/// Sleeps, and returns `false` if a signal has ended the sleep.
+pub fn sleep(duration: Duration) -> bool {
+    let start = Instant::now();
+    while let (Some(left), false) = (duration.checked_sub(start.elapsed()), was_received()) {
+        thread::sleep(left.min(WAIT_SLICE));
+    }
+    !was_received()
+}
+
 /// Sleeps for at most one slice, and returns whether one of the `sources` is ready.
 pub fn poll_one_slice(sources: &mut [PollFd<'_>]) -> io::Result<bool> {
     match poll(sources, Some(&Timespec { tv_sec: 0, tv_nsec: WAIT_SLICE.subsec_nanos().into() })) {

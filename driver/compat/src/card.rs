@@ -82,6 +82,7 @@ impl Card {
         let has_manager = is_switched_on(SUBNET_MANAGER_VARIABLE)?.unwrap_or(switch.is_none());
         let options = OpenOptions::new()
             .subnet_manager(has_manager)
+            .status_socket(true)
             .queue_pairs(QUEUES)
             .completion_queues(QUEUES)
             .memory_regions(MEMORY_KEYS);

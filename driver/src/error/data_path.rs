@@ -159,6 +159,27 @@ pub struct PoolEmpty;
 
 impl WorkError {
     #[cold]
+    /// The name by which snapshots know the error.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::LocalLength => "local_length",
+            Self::LocalOperation => "local_operation",
+            Self::LocalProtection => "local_protection",
+            Self::LocalAccess => "local_access",
+            Self::Flushed => "flushed",
+            Self::WindowBind => "window_bind",
+            Self::BadResponse => "bad_response",
+            Self::RemoteInvalidRequest => "remote_invalid_request",
+            Self::RemoteAccess => "remote_access",
+            Self::RemoteOperation => "remote_operation",
+            Self::RetryExceeded => "retry_exceeded",
+            Self::ReceiverNotReady => "receiver_not_ready",
+            Self::Cancelled => "cancelled",
+            Self::BadCompletion => "bad_completion",
+            Self::Unknown(_) => "unknown",
+        }
+    }
+
     pub(crate) fn from_syndrome(syndrome: Syndrome) -> Self {
         match syndrome {
             Syndrome::LocalLength => Self::LocalLength,

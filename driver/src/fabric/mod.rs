@@ -23,8 +23,11 @@ pub use self::qp0::sma::NodeDescription;
 use self::qp0::sma::Sma;
 pub(crate) use self::qp1::cm::{DreqData, PeerClose};
 use self::qp1::gsi::Gsi;
-use self::qp1::gsi_handle::GsiHandle;
+pub use self::qp1::gsi_handle::GsiHandle;
 pub use self::qp1::management_info::ManagementInfo;
+pub use self::qp1::status::{
+    ConnectionState, ConnectionStatus, GroupStatus, GsiStatus, ListenerStatus,
+};
 use crate::error::{Error, Result};
 use crate::hca::{Hca, MttPages};
 use crate::verbs::{Context, Port, ProtectionDomain, Qp0};
@@ -67,7 +70,7 @@ struct ServedPort {
 impl Agents {
     /// Takes QP0 and QP1 over from firmware with CONF_SPECIAL_QP, and brings up each port's link.
     pub fn start(hca: &Arc<Hca>, settings: SmaSettings) -> Result<Self> {
-        let context = Context::new(hca, None);
+        let context = Context::new(hca, None, Arc::default());
         let domain = ProtectionDomain::new(&context, MttPages::Smallest)?;
         let mut agents = Self { ports: Vec::new(), linger: None, hca: Arc::clone(hca) };
         hca.claim_special_qps()?;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use mthca_abi::card::eq::EventType;
 
+use super::{Entry, History, Journal};
 use crate::error::{Fault, Result};
 use crate::platform::Signal;
 use crate::platform::sync::lock;
@@ -122,6 +123,7 @@ struct Streams {
     /// The `DeviceFailed` event, once there is one. No event follows it, and a stream that is
     /// opened later still gets it.
     fatal: Option<Event>,
+    journal: Journal<Event>,
 }
 
 impl Subscribers {
@@ -150,9 +152,15 @@ impl Subscribers {
             return;
         }
         streams.fatal = Some(event).filter(|event| matches!(event, Event::DeviceFailed(_)));
+        streams.journal.record(event);
         streams.open.retain(|stream| stream.upgrade().inspect(|open| open.push(event)).is_some());
         drop(streams);
         log!(INFO, "{event}");
+    }
+
+    pub fn history(&self) -> History {
+        let journal = lock(&self.0).journal.clone();
+        journal.into_history()
     }
 }
 
@@ -176,6 +184,49 @@ impl Subscription {
             self.signal.clear();
         }
         event
+    }
+}
+
+impl Event {
+    /// The name by which [snapshots](crate::status::Incident::kind) and the `mthca` command's JSON
+    /// know this kind of event, such as `port_down`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::PortActive { .. } => "port_active",
+            Self::PortDown { .. } => "port_down",
+            Self::LidChanged { .. } => "lid_changed",
+            Self::PkeysChanged { .. } => "pkeys_changed",
+            Self::SubnetManagerChanged { .. } => "subnet_manager_changed",
+            Self::ClientReregister { .. } => "client_reregister",
+            Self::QueuePair { event, .. } => match event {
+                QueuePairEvent::CommunicationEstablished => "communication_established",
+                QueuePairEvent::Disconnected => "disconnected",
+                QueuePairEvent::Drained => "drained",
+                QueuePairEvent::PathMigrated => "path_migrated",
+                QueuePairEvent::PathMigrationFailed => "path_migration_failed",
+                QueuePairEvent::LastReceive => "last_receive",
+                QueuePairEvent::InvalidRequest => "invalid_request",
+                QueuePairEvent::AccessViolation => "access_violation",
+                QueuePairEvent::Fatal => "queue_pair_fatal",
+            },
+            Self::CompletionQueueError { .. } => "completion_queue_error",
+            Self::SharedReceiveQueueLow { .. } => "shared_receive_queue_low",
+            Self::SharedReceiveQueueError { .. } => "shared_receive_queue_error",
+            Self::EventQueueError { .. } => "event_queue_error",
+            Self::DeviceFailed(_) => "device_failed",
+            Self::Lost { .. } => "lost",
+            Self::RemovalRequested => "removal_requested",
+        }
+    }
+}
+
+impl Entry for Event {
+    fn kind(&self) -> &'static str {
+        self.kind()
+    }
+
+    fn queue_pair(&self) -> Option<u32> {
+        if let Self::QueuePair { number, .. } = *self { Some(number) } else { None }
     }
 }
 

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use super::Usage;
 use crate::error::{Error, Result};
 use crate::platform::sync::lock;
 
@@ -57,6 +58,11 @@ impl IdTable {
     /// A table whose numbers are plain indices.
     pub fn untagged(what: &'static str, indices: Range<u32>) -> Arc<Self> {
         Self::new(what, indices, 24, 1, fastrand::Rng::with_seed(0))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = lock(&self.state);
+        Usage::of(self.total - state.unused.len() - state.freed.len(), self.total)
     }
 
     pub fn allocate(self: &Arc<Self>) -> Result<Id> {

@@ -8,6 +8,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use super::Usage;
 use super::random::Random;
 use crate::error::{Error, Result};
 use crate::platform::sync::lock;
@@ -90,6 +91,11 @@ impl KeyAllocator {
             value: tag | state.free.swap_remove(oldest.place),
             table: Arc::clone(self),
         })
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = lock(&self.state);
+        Usage::of(self.total - state.unused.len() - state.free.len(), self.total)
     }
 
     pub fn fork_random(&self) -> Random {

@@ -64,6 +64,11 @@ struct Chain<'a> {
 }
 
 impl McgTable {
+    /// The number of groups that have a member.
+    pub fn len(&self) -> usize {
+        lock(&self.chains).values().map(|chain| chain.positions.len()).sum()
+    }
+
     pub fn new(profile: &Profile) -> Self {
         let entries = profile.mgms.entries;
         let overflow =

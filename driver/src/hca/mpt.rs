@@ -26,7 +26,7 @@ const LOG_LARGEST_PAGE: u32 = 30;
 
 /// The allocators of memory keys and of MTT segments.
 pub struct MrTable {
-    keys: Arc<KeyAllocator>,
+    pub keys: Arc<KeyAllocator>,
     pub mtt_segments: Mutex<RangeAllocator>,
 }
 

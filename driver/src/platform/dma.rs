@@ -81,6 +81,10 @@ impl Dma {
         unsafe { DmaMemory::map_user_pages(&self.iommu, pages, needed) }
     }
 
+    pub fn pinned_bytes(&self) -> u64 {
+        self.iommu.mapped_bytes()
+    }
+
     /// Cuts the card off from all memory for good, and returns whether that worked. Every later
     /// mapping fails with `fault`.
     pub fn revoke_all(&self, fault: Fault) -> bool {

@@ -42,6 +42,8 @@ struct IovaSpace {
     free: Vec<RangeAllocator>,
     /// The length of each mapping, by its address.
     mapped: BTreeMap<u64, usize>,
+    /// The sum of those lengths.
+    mapped_bytes: u64,
     /// Why the card was cut off from memory, if it has been.
     revoked: Option<Fault>,
 }
@@ -105,6 +107,7 @@ impl Iommu {
             return Err(Error::Pin { bytes: len, memlock_limit, cause });
         }
         space.mapped.insert(iova, len);
+        space.mapped_bytes += len as u64;
         Ok(iova)
     }
 
@@ -115,6 +118,7 @@ impl Iommu {
         if let Some(&len) = space.mapped.get(&iova) {
             self.platform.unmap_dma(iova, len)?;
             space.mapped.remove(&iova);
+            space.mapped_bytes -= len as u64;
             space.release(iova, len);
         }
         Ok(())
@@ -125,14 +129,19 @@ impl Iommu {
         let mut space = lock(&self.space);
         space.revoked = Some(fault);
         space.mapped.retain(|&iova, &mut len| self.platform.unmap_dma(iova, len).is_err());
+        space.mapped_bytes = space.mapped.values().map(|&len| len as u64).sum();
         space.mapped.is_empty()
+    }
+
+    pub fn mapped_bytes(&self) -> u64 {
+        lock(&self.space).mapped_bytes
     }
 }
 
 impl IovaSpace {
     fn new(usable: Vec<Range<u64>>) -> Self {
         let free = usable.into_iter().map(|range| RangeAllocator::new(range, LARGEST_ALIGNMENT));
-        Self { free: free.collect(), mapped: BTreeMap::new(), revoked: None }
+        Self { free: free.collect(), mapped: BTreeMap::new(), mapped_bytes: 0, revoked: None }
     }
 
     fn allocate(&mut self, len: u64) -> Result<u64> {

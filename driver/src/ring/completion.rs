@@ -22,7 +22,7 @@ use zerocopy::transmute;
 
 use super::alerts::{Alert, Alerts};
 use super::cqes::{CompletedWqe, CqBuffer, OldestCqe, ReceiveCqe};
-use super::ownership::OwnershipRing;
+use super::ownership::{OwnershipRing, OwnershipView};
 use super::slots::Consumer;
 use super::wq_table::{PeerQp, PolledWq, WqId, WqKind, WqRequests, WqTable};
 use super::wq_updates::{QpnGuard, WqUpdate, WqUpdates};
@@ -42,7 +42,11 @@ pub struct CompletionRing<T> {
     /// The slow path's result. If the slow path returned it, the compiler would pass the fast
     /// path's result through memory too.
     found: Option<PolledRequest<T>>,
+    pub on_error: Option<ErrorHook>,
 }
+
+/// A function that the poller calls once for each request that an error CQE completes.
+pub type ErrorHook = Box<dyn Fn(WqId, Syndrome, Option<PeerQp>) + Send + Sync>;
 
 /// What the poller needs from the value that a slot keeps for a posted request.
 pub trait InFlight {
@@ -130,6 +134,7 @@ impl<T: InFlight> CompletionRing<T> {
             cleanups: VecDeque::new(),
             error_chain: None,
             found: None,
+            on_error: None,
         }
     }
 
@@ -157,9 +162,12 @@ impl<T: InFlight> CompletionRing<T> {
     }
 
     /// How many CQEs the card has written that have not been polled.
-    #[cfg(feature = "raw")]
     pub fn unread_cqes(&self) -> u32 {
         self.cqes.ring().pending()
+    }
+
+    pub fn view(&self) -> OwnershipView {
+        self.cqes.ring().view()
     }
 
     /// Switches to the `ring` that RESIZE_CQ has given the card. Call `sync_consumer_index` before
@@ -375,10 +383,9 @@ impl<T: InFlight> CompletionRing<T> {
         };
         let has_successor = wq.holds_several();
         let polled = self.complete(wqe, outcome)?;
-        if self.cqes.is_tavor()
-            && has_successor
-            && matches!(polled.outcome, RequestOutcome::Failed(..))
-        {
+        let RequestOutcome::Failed(syndrome, peer) = polled.outcome else { return Some(polled) };
+        self.on_error.iter().for_each(|report| report(wqe.wq, syndrome, peer));
+        if self.cqes.is_tavor() && has_successor {
             self.error_chain =
                 Some(ErrorChain { id: wqe.wq, doorbells_left: cqe.error().db_cnt.get() });
             self.alerts.raise(Alert::ErrorChain);

@@ -23,6 +23,9 @@ pub struct OwnershipRing {
     consumer_index: u32,
 }
 
+/// Lets a thread other than the poller see how full a ring is.
+pub struct OwnershipView(RingEntries<ENTRY_SIZE>);
+
 /// An entry that the card has written and handed to software.
 #[derive(Clone, Copy)]
 pub struct SwOwnedEntry<'a> {
@@ -77,6 +80,15 @@ impl<'a> SwOwnedEntry<'a> {
     }
 }
 
+impl OwnershipView {
+    /// Counts the entries that software owns. It looks at them all, as only the poller knows where
+    /// they start.
+    pub fn written(&self) -> u32 {
+        let is_written = |&index: &u32| SwOwnedEntry::at(self.0.smallest_entry(index)).is_some();
+        (0..self.0.count()).filter(is_written).count() as u32
+    }
+}
+
 impl OwnershipRing {
     /// Marks every entry as owned by the card.
     pub fn new(entries: RingEntries<ENTRY_SIZE>) -> Self {
@@ -85,6 +97,10 @@ impl OwnershipRing {
             entries.smallest_entry(position).store32(LAST_DWORD, HW_OWNED);
         }
         Self { entries, consumer_index: 0 }
+    }
+
+    pub fn view(&self) -> OwnershipView {
+        OwnershipView(self.entries.clone())
     }
 
     pub fn count(&self) -> u32 {

@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+use std::iter;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
@@ -48,7 +49,7 @@ pub struct Share<T>(NonNull<PoolNode<T>>);
 // SAFETY: each node has one owner at a time. A borrower's last use of a node comes before the
 // release that pushes it, and the pool's next use comes after the acquire that takes the stack.
 unsafe impl<T: Send> Send for Pool<T> {}
-// SAFETY: no method takes `&Pool`, so threads that share one can reach no node through it.
+// SAFETY: a shared reference gives only the links and indices of nodes, and none of their values.
 unsafe impl<T: Send> Sync for Pool<T> {}
 // SAFETY: a `Lent` is the only owner of its value, as a `Box<T>` is, and the stack that it returns
 // to is atomic.
@@ -75,6 +76,16 @@ impl<T> Pool<T> {
             pool.ready = Box::into_raw(Box::new(node));
         }
         pool
+    }
+
+    /// The [index](Lent::index) of each value that is not on loan.
+    pub fn available(&self) -> impl Iterator<Item = u32> {
+        let lists = [self.ready, self.returns.load(Acquire)];
+        // SAFETY: only `&mut self` takes a node out of either list or changes it there. A returned
+        // node was last written before its push, which the load above has acquired.
+        let node_at = |node: *mut PoolNode<T>| unsafe { node.as_ref() };
+        let list = move |first| iter::successors(node_at(first), move |node| node_at(node.next));
+        lists.into_iter().flat_map(list).map(|node| node.index)
     }
 
     /// Lends a value, or returns `None` if all are on loan.

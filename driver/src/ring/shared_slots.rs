@@ -76,6 +76,11 @@ impl<T> SrqSlots<T> {
         Some(value)
     }
 
+    /// Counts the full slots. Any thread may ask.
+    pub fn outstanding(&self) -> u32 {
+        self.slots.iter().filter(|slot| slot.state.load(Relaxed) == FULL).count() as u32
+    }
+
     /// Takes the values of all full slots. Call it only after the card has let go of the SRQ.
     pub fn take_all(&self) -> impl Iterator<Item = T> {
         (0..self.slots.len() as u32).filter_map(|index| self.take(index, |_| ()))

@@ -109,6 +109,13 @@ impl<T> WqSlots<T> {
         self.head.position.load(Acquire).wrapping_sub(self.tail.0.load(Acquire))
     }
 
+    /// How many slots have been emptied, modulo 2^32, and how many are full. Any thread may ask. If
+    /// both ends move meanwhile, the second count can be too high, but it is never negative.
+    pub fn progress(&self) -> (u32, u32) {
+        let tail = self.tail.0.load(Acquire);
+        (tail, self.head.position.load(Acquire).wrapping_sub(tail))
+    }
+
     /// How many requests have been posted in all, modulo 2^32.
     pub fn head(&self) -> u32 {
         self.head.position.load(Relaxed)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::Occupancy;
 use super::engine::ProgressEngine;
 use super::incoming::Loan;
 use super::pieces::AtomicOperation;
@@ -219,6 +220,11 @@ impl Channel {
     pub fn connection_mut(&mut self) -> &mut Connection {
         self.engine.prepare_to_close();
         &mut self.engine.connection
+    }
+
+    /// How full the channel is.
+    pub fn occupancy(&self) -> Occupancy {
+        self.engine.occupancy()
     }
 
     /// The sizes of the channel's queue pair.

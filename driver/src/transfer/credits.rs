@@ -35,6 +35,10 @@ impl Credits {
         }
     }
 
+    pub fn available_of_window(&self) -> (u16, u16) {
+        (self.available, self.peer_window)
+    }
+
     #[inline]
     pub fn can_send(&self) -> bool {
         self.available > 0

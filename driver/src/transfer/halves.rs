@@ -4,6 +4,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use super::Occupancy;
 use super::engine::ProgressEngine;
 use super::incoming::Loan;
 use super::pieces::AtomicOperation;
@@ -133,6 +134,11 @@ impl SendHalf {
         lock(&self.0.engine).outgoing.detached()
     }
 
+    /// As [`Channel::occupancy`].
+    pub fn occupancy(&self) -> Occupancy {
+        lock(&self.0.engine).occupancy()
+    }
+
     /// As [`Channel::flush`].
     pub fn flush(&mut self) -> Pending<'_, ()> {
         self.0.borrow().flush()
@@ -154,6 +160,11 @@ impl ReceiveHalf {
     #[inline]
     pub fn receive_in_place(&mut self) -> ReceiveInPlace<'_> {
         self.half.borrow().receive_in_place(&mut self.loan)
+    }
+
+    /// As [`Channel::occupancy`].
+    pub fn occupancy(&self) -> Occupancy {
+        lock(&self.half.engine).occupancy()
     }
 
     /// As [`Channel::receive_into`].

@@ -140,6 +140,11 @@ impl Incoming {
         self.is_complete
     }
 
+    pub fn unread_messages(&self) -> usize {
+        usize::from(self.is_complete)
+            + self.parts.iter().filter(|part| part.header.is_last()).count()
+    }
+
     /// The next message, if it is complete.
     pub fn peek(&self) -> Option<&[u8]> {
         self.is_complete.then(|| self.next.bytes())

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 
+use super::Inventory;
 use crate::hca::{Counted, HandleKind, Hca};
 
 /// An open card, as every handle refers to it. The card closes when the last handle has gone.
@@ -11,6 +12,8 @@ pub(crate) struct Context {
     /// running.
     pub services: Option<Services>,
     pub hca: Arc<Hca>,
+    /// The queues that were made from this context.
+    pub(super) inventory: Arc<Inventory>,
     /// The P_Key that the application has chosen for each port with `Port::set_partition`, or 0.
     pub(super) chosen_pkeys: [AtomicU16; 2],
 }
@@ -32,8 +35,13 @@ pub(crate) trait ClientData {
 }
 
 impl Context {
-    pub fn new(hca: &Arc<Hca>, services: Option<Services>) -> Arc<Self> {
-        Arc::new(Self { services, hca: Arc::clone(hca), chosen_pkeys: Default::default() })
+    pub fn new(hca: &Arc<Hca>, services: Option<Services>, inventory: Arc<Inventory>) -> Arc<Self> {
+        Arc::new(Self {
+            services,
+            hca: Arc::clone(hca),
+            inventory,
+            chosen_pkeys: Default::default(),
+        })
     }
 
     /// Counts a handle among those that hold the card open. The service loop's own do not.

@@ -12,9 +12,10 @@ use std::time::Duration;
 use mthca_abi::card::doorbell::CqArmCommand;
 
 use super::cq_capacity::{CqCapacity, CqReservation, CqSize};
+use super::inventory::{CqRecord, FailedRequest, Listing};
 use super::posted::Posted;
 use super::{Completion, Context};
-use crate::error::{Error, PollError, Result};
+use crate::error::{Error, PollError, Result, WorkError};
 use crate::hca::{Counted, HandleKind, HardwareCq};
 use crate::platform::sync::lock;
 use crate::platform::{Deadline, Signal};
@@ -34,6 +35,7 @@ pub struct CompletionQueue {
 pub(super) struct SharedCq {
     /// Tells the poller of work queues that have been attached or destroyed.
     pub wq_updates: Arc<WqUpdates<Posted>>,
+    listing: Listing<CqRecord>,
     pub hardware: HardwareCq,
     pub capacity: Arc<Mutex<CqCapacity>>,
     pub context: Arc<Context>,
@@ -61,13 +63,22 @@ impl CompletionQueue {
         let CqSize { entries, lag, capacity } = CqSize::for_capacity(&context.hca, capacity)?;
         let (hardware, ring) = HardwareCq::create(&context.hca, entries)?;
         let wq_updates = Arc::new(WqUpdates::new(Arc::clone(&hardware.watch.alerts)));
-        let ring = CompletionRing::new(
+        let shared_capacity = Arc::new(Mutex::new(CqCapacity { capacity, reserved: 0 }));
+        let record = CqRecord { capacity: Arc::clone(&shared_capacity), entries: ring.view() };
+        let mut ring = CompletionRing::new(
             CqBuffer::new(ring, hardware.doorbell(), lag),
             Arc::clone(&wq_updates),
         );
-        let shared_capacity = Arc::new(Mutex::new(CqCapacity { capacity, reserved: 0 }));
+        let failures = Arc::clone(&context.inventory.failures);
+        ring.on_error = Some(Box::new(move |queue, syndrome, peer| {
+            let cause = WorkError::from_syndrome(syndrome);
+            if cause != WorkError::Flushed {
+                lock(&failures).record(FailedRequest { queue, cause, peer });
+            }
+        }));
         let shared = SharedCq {
             wq_updates,
+            listing: context.inventory.completion_queues.add(hardware.number(), record),
             hardware,
             capacity: shared_capacity,
             context: Arc::clone(context),
@@ -80,6 +91,12 @@ impl CompletionQueue {
     #[doc(alias = "cqe")]
     pub fn capacity(&self) -> u32 {
         lock(&self.shared.capacity).capacity
+    }
+
+    /// Counts the entries that the card has written and that have not been polled. One entry can
+    /// stand for several completions, as an unsignalled request has none of its own.
+    pub fn waiting(&self) -> u32 {
+        self.ring.unread_cqes()
     }
 
     /// Makes the queue hold at least `capacity` completions. Its queue pairs keep running, and
@@ -114,6 +131,9 @@ impl CompletionQueue {
         if capacity != current.capacity {
             self.shared.hardware.resize(entries, |ring| self.ring.move_to(ring, lag))?;
             current.capacity = capacity;
+            // A snapshot takes these two locks in the other order.
+            drop(current);
+            self.shared.listing.update(|record| record.entries = self.ring.view());
         }
         Ok(())
     }

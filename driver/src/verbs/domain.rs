@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Context;
+use super::{Context, Inventory};
 use crate::error::{Error, Result};
 use crate::hca::{Counted, HandleKind, Hca, Id, MttPages};
 
@@ -44,6 +44,10 @@ impl ProtectionDomain {
 
     pub(super) fn pages(&self) -> MttPages {
         self.0.pages
+    }
+
+    pub(super) fn inventory(&self) -> &Inventory {
+        &self.0.context.inventory
     }
 
     pub(crate) fn hca(&self) -> &Arc<Hca> {

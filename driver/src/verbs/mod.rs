@@ -10,6 +10,7 @@ mod cq_capacity;
 mod domain;
 mod events;
 mod finally;
+mod inventory;
 mod memory;
 pub mod op;
 mod partition;
@@ -32,6 +33,10 @@ pub(crate) use self::context::{ClientData, Context, Services};
 pub use self::cq::{CompletionQueue, Notifier, Wake};
 pub use self::domain::ProtectionDomain;
 pub use self::events::EventStream;
+pub(crate) use self::inventory::Inventory;
+pub use self::inventory::{
+    CompletionQueueStatus, QueuePairStatus, SharedReceiveQueueStatus, WorkQueueStatus,
+};
 pub use self::memory::access;
 pub use self::memory::arena::BufferArena;
 pub use self::memory::buffer::{Buffer, BufferPool};

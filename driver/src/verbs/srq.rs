@@ -13,6 +13,7 @@ use mthca_abi::card::query::DevLimFlags;
 
 use super::cq::SharedCq;
 use super::cq_capacity::CqReservation;
+use super::inventory::{Listing, SrqRecord};
 use super::payload::Bounds;
 use super::posted::Posted;
 use super::receiving::{self, AnyReceiveQueue, PostReceive, ReceiveBatch};
@@ -60,6 +61,7 @@ pub struct SharedReceiveQueue<T> {
 /// The part of an SRQ that its queue pairs keep alive, even after the [`SharedReceiveQueue`] is
 /// dropped.
 pub(super) struct SharedSrq {
+    _listing: Listing<SrqRecord>,
     pub hardware: HardwareSrq,
     pub slots: Arc<SrqSlots<Posted>>,
     depth: u32,
@@ -116,7 +118,9 @@ impl<T: Transport> SharedReceiveQueue<T> {
         let slots = producer.slots();
         let (hardware, ring) =
             HardwareSrq::create(hca, domain.number(), shape, T::DATAGRAM, producer)?;
+        let record = SrqRecord { depth, slots: Arc::clone(&slots) };
         let shared = SharedSrq {
+            _listing: domain.inventory().shared_receive_queues.add(hardware.number(), record),
             hardware,
             slots,
             depth,
@@ -139,6 +143,11 @@ impl<T: Transport> SharedReceiveQueue<T> {
     #[doc(alias = "max_wr")]
     pub fn depth(&self) -> u32 {
         self.shared.depth
+    }
+
+    /// Counts the receives that have been posted and not yet polled, by looking at every slot.
+    pub fn outstanding(&self) -> u32 {
+        self.shared.slots.outstanding()
     }
 
     /// The most buffers (scatter entries) that one receive can have.

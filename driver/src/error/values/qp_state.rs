@@ -1,7 +1,10 @@
 //! A queue pair's state.
 
+use serde::{Deserialize, Serialize};
+
 /// A queue pair's state on the card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_state")]
 pub enum QueuePairState {
@@ -26,4 +29,11 @@ pub enum QueuePairState {
     /// Error: the queue pair flushes all requests until it is [reset](crate::SendQueue::reset).
     #[doc(alias = "IBV_QPS_ERR")]
     Error,
+    /// Reset, which only a [snapshot](crate::status) of a libibverbs program shows.
+    #[doc(alias = "IBV_QPS_RESET")]
+    Reset,
+    /// Ready to receive (RTR), but not to send. Only a [snapshot](crate::status) tells this from
+    /// [`Init`](Self::Init).
+    #[doc(alias = "IBV_QPS_RTR")]
+    ReadyToReceive,
 }

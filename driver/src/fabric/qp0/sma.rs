@@ -48,6 +48,10 @@ impl NodeDescription {
         bytes[..len].copy_from_slice(text.as_bytes());
         Ok(Self(bytes))
     }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0).trim_end_matches('\0').into()
+    }
 }
 
 impl Sma {

@@ -24,5 +24,6 @@ pub mod oneshot;
 pub mod port_cache;
 pub mod query;
 pub mod sa;
+pub mod status;
 pub mod timers;
 mod two_way_map;

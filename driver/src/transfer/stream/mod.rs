@@ -135,6 +135,13 @@ impl Stream {
         self.0.local_address.ok_or_else(no_ip_address)
     }
 
+    /// How full the stream is. Its bytes travel as messages of one part each.
+    pub fn occupancy(&self) -> super::Occupancy {
+        let mut state = lock(&self.0.state.0);
+        let StreamState { engine, writer, .. } = state::open(&mut state);
+        super::Occupancy { unsent_bytes: writer.backlog_len(), ..engine.occupancy() }
+    }
+
     /// The GID of the peer's port.
     pub fn peer_gid(&self) -> Ipv6Addr {
         self.0.peer_gid

@@ -55,6 +55,10 @@ fn post_bytes(engine: &mut ProgressEngine, bytes: &[u8]) -> usize {
 }
 
 impl Writer {
+    pub fn backlog_len(&self) -> usize {
+        self.backlog.len()
+    }
+
     /// Accepts some of `bytes`, or returns `None` if the caller must wait.
     pub fn write(
         &mut self,

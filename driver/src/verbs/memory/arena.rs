@@ -113,6 +113,22 @@ impl BufferArena {
         Ok(Buffer(state))
     }
 
+    /// Counts how many more buffers may be in use at once, if their bytes fit.
+    pub fn available(&self) -> usize {
+        self.buffers.available().count()
+    }
+
+    /// Counts the bytes that no buffer has. They need not be in one piece.
+    pub fn available_bytes(&self) -> usize {
+        let bytes = |allocation: &Option<Allocation>| {
+            allocation.map_or(0, |one| self.allocator.allocation_size(one) as usize * ALIGNMENT)
+        };
+        // The bytes of a dropped buffer stay allocated until the next `take`.
+        let dropped =
+            self.buffers.available().map(|index| bytes(&self.allocations[index as usize]));
+        self.capacity - self.allocations.iter().map(bytes).sum::<usize>() + dropped.sum::<usize>()
+    }
+
     /// The arena's size in bytes.
     pub fn capacity(&self) -> usize {
         self.capacity

@@ -438,6 +438,11 @@ impl BufferPool {
         Ok(buffer)
     }
 
+    /// Counts the buffers that are not in use, one by one, so that taking and dropping need not.
+    pub fn available(&self) -> usize {
+        self.buffers.available().count()
+    }
+
     /// The capacity of each buffer.
     pub fn buffer_capacity(&self) -> usize {
         self.buffer_capacity

@@ -15,6 +15,7 @@ use crate::error::{Error, Result, within};
 use crate::hca::{HandleKind, HardwareQp, QpInitAttrs, QpNumber};
 use crate::ring::wq_table::PeerQpCell;
 use crate::verbs::cq::SharedCq;
+use crate::verbs::inventory::QpRecord;
 use crate::verbs::memory::queue_buffers::QueueBuffers;
 use crate::verbs::srq::SharedSrq;
 use crate::verbs::{
@@ -254,7 +255,17 @@ impl<T: Transport> QueuePairBuilder<T> {
         };
         let hardware = HardwareQp::new(domain.hca(), qpn, attrs)?;
         let groups = Attachments::new(domain.hca(), hardware.qpn.value());
+        let record = QpRecord {
+            state_machine: hardware.state_machine.clone(),
+            capacity,
+            send_cqn: send_cq.hardware.number(),
+            receive_cqn: receive_cq.hardware.number(),
+            srqn: srq.as_ref().map(|srq| srq.hardware.number()),
+            send: None,
+            receive: None,
+        };
         Ok(SharedQp {
+            listing: domain.inventory().queue_pairs.add(hardware.qpn.value(), record),
             hardware,
             capacity,
             pkey_index,

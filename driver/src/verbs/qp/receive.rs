@@ -57,6 +57,11 @@ impl<T: Transport> ReceiveQueue<T> {
         self.shared.capacity
     }
 
+    /// How many receives have been posted and not yet polled.
+    pub fn outstanding(&self) -> u32 {
+        self.shared.receive.outstanding().unwrap_or(0)
+    }
+
     /// Asks the card for the queue pair's state.
     ///
     /// # Errors

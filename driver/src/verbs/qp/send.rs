@@ -63,6 +63,12 @@ impl<T: Transport> SendQueue<T> {
         self.shared.capacity
     }
 
+    /// How many requests have been posted and not yet polled. An
+    /// [unsignalled](crate::Request::unsignaled) one counts until a later one has been polled.
+    pub fn outstanding(&self) -> u32 {
+        self.ring.outstanding()
+    }
+
     /// Posts a work request, and rings the doorbell that tells the card of it.
     ///
     /// # Errors

@@ -17,14 +17,16 @@ use crate::ring::wq_table::{PeerQpCell, PolledWq, WqId, WqRequests};
 use crate::ring::wq_updates::QpnGuard;
 use crate::verbs::cq::SharedCq;
 use crate::verbs::cq_capacity::CqReservation;
+use crate::verbs::inventory::{Listing, QpRecord};
 use crate::verbs::memory::queue_buffers::QueueBuffers;
 use crate::verbs::posted::Posted;
 use crate::verbs::srq::SharedSrq;
 use crate::verbs::{CompletionQueue, Port, ProtectionDomain};
 
-/// A QP and all that it depends on. `hardware` is the first field, so that the card's QP is dropped
-/// before the CQs, the SRQ and the PD that its context names.
+/// A QP and all that it depends on. Fields are dropped in order, so the card's QP goes before the
+/// CQs, the SRQ and the PD that its context names.
 pub struct SharedQp {
+    pub(in crate::verbs) listing: Listing<QpRecord>,
     pub hardware: HardwareQp,
     pub capacity: Capacity,
     /// The P_Key index for RST2INIT. Connecting may change the QP's index, unless the application
@@ -97,7 +99,7 @@ impl CqBinding {
         Arc::ptr_eq(&self.cq, &cq.shared)
     }
 
-    fn outstanding(&self) -> Option<u32> {
+    pub fn outstanding(&self) -> Option<u32> {
         self.slots.as_ref().map(|slots| slots.outstanding())
     }
 }
@@ -154,6 +156,8 @@ impl SharedQp {
                 watch,
             );
         }
+        let slots = (self.send.slots.clone(), self.receive.slots.clone());
+        self.listing.update(|record| (record.send, record.receive) = slots);
         Ok((send.ring, receive.ring))
     }
 
@@ -200,6 +204,7 @@ impl SharedQp {
     /// its requests.
     fn stop(&mut self) -> bool {
         drop(lock(&self.cm_guard).take());
+        self.listing.update(|record| (record.send, record.receive) = (None, None));
         if self.srq.is_some() && !self.hardware.is_reset() {
             let flushed = self.hardware.flush_srq_receives();
             flushed.unwrap_or_else(|error| log!(WARN, %error, "cannot flush a queue pair"));

@@ -311,6 +311,7 @@ impl CmId {
 
     fn send_rtu(&mut self, params: ConnParams, port: &PortCache, mads: &mut MadAgent) {
         self.send(attribute::RTU, messages::rtu_or_drep(self.comm_ids()), port, mads);
+        self.peer_ip = params.peer_ip;
         self.events.established.set(Ok(params));
         self.state = CmState::Established;
     }

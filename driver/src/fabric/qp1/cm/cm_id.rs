@@ -13,13 +13,14 @@ use mthca_abi::wire::mad::Mad;
 use super::active::{ReceivedRep, ReqParams, SentReq};
 use super::messages;
 use super::passive::{ReceivedReq, RepParams};
-use crate::error::{Error, Result};
+use crate::error::{Address, Error, Result, Service};
 use crate::fabric::qp1::arp::Arp;
 use crate::fabric::qp1::mad_agent::MadAgent;
 use crate::fabric::qp1::oneshot::Oneshot;
 use crate::fabric::qp1::port_cache::PortCache;
 use crate::fabric::qp1::query::{RetryAction, RetryTimer};
 use crate::fabric::qp1::sa::RouteResolver;
+use crate::fabric::qp1::status::{ConnectionState, ConnectionStatus};
 use crate::fabric::qp1::timers::Timers;
 use crate::hca::Hca;
 use crate::verbs::{MadAddress, QpAttrs, QpModifier};
@@ -35,6 +36,8 @@ pub struct CmId {
     pub service_id: u64,
     pub state: CmState,
     pub remote: RemoteCm,
+    /// The peer's IP address, once the connection is established.
+    pub peer_ip: Option<SocketAddrV4>,
     /// The number of our QP. On the passive side it is 0 until the application accepts.
     pub local_qpn: u32,
     /// Changes the state of our QP. `None` before the application has given a QP, and after that QP
@@ -197,6 +200,7 @@ impl CmId {
             service_id,
             state,
             remote: RemoteCm::default(),
+            peer_ip: None,
             local_qpn: 0,
             qp: None,
             events: Arc::default(),
@@ -207,6 +211,31 @@ impl CmId {
             last_mra: None,
             alarm: None,
         }
+    }
+
+    /// The connection as a snapshot shows it, unless it has ended.
+    pub fn status(&self) -> Option<ConnectionStatus> {
+        let ip_of = |address| if let Address::Ip(ip) = address { Some(ip) } else { None };
+        let (state, peer_address) = match &self.state {
+            CmState::ResolvingRoute { params, .. } => {
+                (ConnectionState::Resolving, ip_of(params.address))
+            }
+            CmState::ReqSent(sent) => (ConnectionState::Connecting, ip_of(sent.address)),
+            CmState::RepRcvd(params) => (ConnectionState::Connecting, params.peer_ip),
+            CmState::ReqRcvd(received) => (ConnectionState::Requested, received.peer_ip),
+            CmState::AwaitLowerMtu(_) => (ConnectionState::Accepting, None),
+            CmState::RepSent { params, .. } => (ConnectionState::Accepting, params.peer_ip),
+            CmState::Established => (ConnectionState::Established, self.peer_ip),
+            CmState::DreqSent => (ConnectionState::Disconnecting, self.peer_ip),
+            CmState::TimeWait => return None,
+        };
+        Some(ConnectionStatus {
+            state,
+            service: Service::from_id(self.service_id),
+            queue_pair: Some(self.local_qpn).filter(|&qpn| qpn != 0),
+            peer_lid: Some(self.remote.gsi.route.rlid()).filter(|&lid| lid != 0),
+            peer_address,
+        })
     }
 
     /// Gives the connection its QP, and starts the application's timeout.

@@ -57,6 +57,7 @@ pub use self::sidr_listener::{ReceivedSidrReq, SidrListener};
 use super::arp::Arp;
 use super::mad_agent::MadAgent;
 use super::port_cache::PortCache;
+use super::status::ConnectionStatus;
 use super::timers::{Task, Timers};
 use super::two_way_map::TwoWayMap;
 use crate::hca::Hca;
@@ -116,6 +117,14 @@ impl ConnectionManager {
 
     pub fn connection_count(&self) -> usize {
         self.cm_ids.len()
+    }
+
+    /// Each connection from `first_id` on, with its status unless it has ended.
+    pub fn connections_from(
+        &self,
+        first_id: u32,
+    ) -> impl Iterator<Item = (u32, Option<ConnectionStatus>)> {
+        self.cm_ids.range(first_id..).map(|(&id, cm_id)| (id, cm_id.status()))
     }
 
     pub fn unanswered_dreqs(&self) -> usize {

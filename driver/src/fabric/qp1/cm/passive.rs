@@ -424,6 +424,7 @@ impl CmId {
         let rts = qp.modify_to_rts(sq_psn, &params.attrs);
         match rts.or_else(|error| if qp.is_in_error_state() { Ok(()) } else { Err(error) }) {
             Ok(()) => {
+                self.peer_ip = params.peer_ip;
                 self.events.established.set(Ok(ConnParams::clone(params)));
                 self.state = CmState::Established;
             }

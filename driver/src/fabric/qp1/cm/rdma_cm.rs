@@ -33,6 +33,12 @@ impl Service {
             Self::Id(id) => id,
         }
     }
+
+    /// The reverse of [`id`](Self::id).
+    pub(in crate::fabric) fn from_id(id: u64) -> Self {
+        let spaces = [port_space::TCP, port_space::UDP, port_space::IB].map(u64::from);
+        if spaces.contains(&(id >> 16)) { Self::Port(id as u16) } else { Self::Id(id) }
+    }
 }
 
 pub(in crate::fabric) fn cma_header(from: SocketAddrV4, to: Ipv4Addr) -> CmaHeader {

@@ -18,6 +18,7 @@ use super::messages;
 use crate::error::{Error, Result, Service};
 use crate::fabric::qp1::mad_agent::MadAgent;
 use crate::fabric::qp1::port_cache::PortCache;
+use crate::fabric::qp1::status::ListenerStatus;
 use crate::fabric::qp1::two_way_map::TwoWayMap;
 use crate::platform::Signal;
 use crate::verbs::{MadAddress, UdQpRef, is_same_partition};
@@ -75,6 +76,26 @@ impl ListenEntry {
 impl ServiceTable {
     pub fn count(&self) -> usize {
         self.listeners.len() + self.sidr_services.len()
+    }
+
+    pub fn status(&self) -> Vec<ListenerStatus> {
+        let status = |service, transport: &str, (waiting, backlog)| ListenerStatus {
+            service,
+            transport: transport.into(),
+            waiting,
+            backlog,
+        };
+        let listeners = self.listeners.values().map(|entry| {
+            let transport = if entry.transport == BthTransport::Rc { "rc" } else { "uc" };
+            status(entry.service, transport, (entry.backlog.len(), entry.max_backlog))
+        });
+        let all = listeners
+            .chain(self.sidr_services.values().map(|entry| status(entry.service, "ud", (0, 0))));
+        #[cfg(feature = "raw")]
+        let all = all.chain(self.sidr_listeners.iter().map(|(&id, listener)| {
+            status(Service::from_id(id), "ud", listener.waiting_of_backlog())
+        }));
+        all.collect()
     }
 
     /// Returns `wanted` if it is not in use, or for port number 0 a free ephemeral port.

@@ -44,6 +44,10 @@ fn key_of(mad: &Mad, from: &MadAddress) -> RequestKey {
 }
 
 impl SidrListener {
+    pub fn waiting_of_backlog(&self) -> (usize, usize) {
+        (self.backlog.len(), REMEMBERED)
+    }
+
     /// Takes a SIDR_REQ. Returns `false` if it is not for `own_ip`.
     pub fn receive(
         &mut self,

@@ -23,6 +23,7 @@ use self::requests::{JoinFailure, group_query, join_query, leave_query, record_i
 use super::mad_agent::MadAgent;
 use super::port_cache::PortCache;
 use super::query::{MadQuery, TimedOut};
+use super::status::GroupStatus;
 use super::timers::{Task, Timers};
 use crate::error::Result;
 use crate::verbs::{GlobalRoute, Path, StaticRate};
@@ -199,6 +200,15 @@ impl Memberships {
             self.by_mgid.remove(&mgid);
             timers.remove_task(task);
         }
+    }
+
+    pub fn status(&self) -> Vec<GroupStatus> {
+        let status = |(&mgid, Membership { record, users, .. }): (_, &Membership)| GroupStatus {
+            mgid,
+            mlid: record.map(|record| record.mlid.get()),
+            joins: *users,
+        };
+        self.by_mgid.iter().map(status).collect()
     }
 
     pub fn count(&self) -> usize {
