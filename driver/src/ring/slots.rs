@@ -113,7 +113,7 @@ impl<T> WqSlots<T> {
     /// both ends move meanwhile, the second count can be too high, but it is never negative.
     pub fn progress(&self) -> (u32, u32) {
         let tail = self.tail.0.load(Acquire);
-        (tail, self.head.position.load(Acquire).wrapping_sub(tail))
+        (tail, self.head().wrapping_sub(tail))
     }
 
     /// How many requests have been posted in all, modulo 2^32.

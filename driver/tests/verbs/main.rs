@@ -18,6 +18,7 @@ mod regions_in_place;
 mod shared_buffers;
 mod shared_receives;
 mod silent;
+mod snapshots;
 mod states;
 mod unreliable;
 mod windows;

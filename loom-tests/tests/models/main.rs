@@ -3,6 +3,7 @@
 mod arming;
 mod cache_drops;
 mod completing;
+mod counting;
 mod destroying;
 mod events;
 mod late_receives;

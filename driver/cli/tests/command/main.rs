@@ -12,6 +12,7 @@ mod setup;
 mod sim;
 mod sm;
 mod socket;
+mod status;
 mod switch;
 
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
