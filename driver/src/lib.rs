@@ -8,7 +8,8 @@
 //! from them a [`QueuePair`]. Connecting the queue pair, [by address](QueuePair::connect_to) or by
 //! hand, yields a [`SendQueue`] and a [`ReceiveQueue`]. A post takes its [`Buffer`] by value, and
 //! the [`Completion`] gives it back. Peers reach a [`MemoryRegion`] by RDMA. Datagrams are
-//! addressed with an [`AddressHandle`], and [`Device::events`] reports asynchronous events.
+//! addressed with an [`AddressHandle`], and [`Device::events`] reports asynchronous events. The
+//! [`status`] module shows what a running card is doing.
 //! Searching these pages for a libibverbs name, such as `ibv_post_send` or `wr_id`, finds its
 //! counterpart.
 //!
@@ -160,3 +161,7 @@ struct StreamsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/recovery.md")]
 struct RecoveryPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/operating.md")]
+struct OperatingPage;

@@ -1,6 +1,7 @@
 //! How much of each of the card's tables is in use.
 
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 
 use super::Hca;
@@ -25,7 +26,7 @@ pub struct Resources {
     /// Multicast groups that have a queue pair attached.
     pub multicast_groups: Usage,
     /// The bytes that are pinned for this card. The limit is the process's `RLIMIT_MEMLOCK`, which
-    /// all its cards share, and which does not bind root.
+    /// all its cards share. It does not bind root, nor a simulated card.
     pub pinned_bytes: Usage,
 }
 
@@ -50,6 +51,8 @@ impl Hca {
         let segments = lock(&self.mr_table.mtt_segments);
         let (used, limit) = (segments.total() - segments.free(), Some(segments.total()));
         drop(segments);
+        let is_exempt =
+            capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
         Resources {
             queue_pairs: self.qpns.usage(),
             completion_queues: self.cqns.usage(),
@@ -63,7 +66,7 @@ impl Hca {
             ),
             pinned_bytes: Usage {
                 used: self.dma().pinned_bytes(),
-                limit: getrlimit(Resource::Memlock).current,
+                limit: getrlimit(Resource::Memlock).current.filter(|_| !is_exempt),
             },
         }
     }

@@ -128,6 +128,8 @@ impl Observer {
 
     pub fn snapshot(&self) -> Snapshot {
         let Self { identity, inventory, hca, .. } = self;
+        let mut resources = hca.resources();
+        resources.pinned_bytes.limit.take_if(|_| identity.simulated);
         Snapshot {
             device: identity.device.clone(),
             simulated: identity.simulated,
@@ -140,7 +142,7 @@ impl Observer {
             time_ms: time_ms(),
             uptime_ms: hca.platform().now().saturating_sub(self.opened).as_millis() as u64,
             ports: self.ports.iter().map(|(port, gsi)| port_status(port, gsi)).collect(),
-            resources: hca.resources(),
+            resources,
             queue_pairs: inventory.queue_pairs(),
             completion_queues: inventory.completion_queues(),
             shared_receive_queues: inventory.shared_receive_queues(),

@@ -84,3 +84,10 @@ pub fn noise(len: usize, seed: u64) -> Vec<u8> {
     fastrand::Rng::with_seed(seed).fill(&mut data);
     data
 }
+
+/// Lets time pass until `condition` holds. On real cards a completion takes a moment.
+#[track_caller]
+pub fn eventually(device: &Device, condition: impl Fn() -> bool) {
+    let pause = || device.block_on(std::future::pending::<()>(), A_WHILE / 30).unwrap();
+    assert!((0..3000).any(|_| condition() || pause().is_some()));
+}

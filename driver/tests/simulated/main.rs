@@ -10,6 +10,7 @@ mod handles;
 mod libmthca_bytes;
 mod lying_card;
 mod readings;
+mod snapshots;
 mod socket_switch;
 mod stream_faults;
 mod stream_model;
