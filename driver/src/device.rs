@@ -24,7 +24,9 @@ use crate::platform::sync::lock;
 use crate::platform::vfio::Vfio;
 use crate::platform::{CardId, Interrupt, NumaPolicy, Platform};
 use crate::service::ServiceGuard;
-use crate::status::{Identity, Observer, Snapshot, StatusServer};
+#[cfg(feature = "status-socket")]
+use crate::status::StatusServer;
+use crate::status::{Identity, Observer, Snapshot};
 use crate::transfer::SharedCompletionQueue;
 use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
 use crate::wake::block_on;
@@ -79,6 +81,7 @@ pub struct OpenOptions {
     node_description: Option<String>,
     intx: bool,
     early_events: bool,
+    #[cfg(feature = "status-socket")]
     status_socket: bool,
     service_cpu: Option<usize>,
     numa_policy: NumaPolicy,
@@ -141,7 +144,8 @@ impl OpenOptions {
 
     /// Lets `mthca status` read the card's [snapshots](Device::snapshot), if it runs as this
     /// process's user or as root. A thread of its own answers, and nothing can be changed through
-    /// the socket. It is off by default.
+    /// the socket. It is off by default, and needs the `status-socket` feature.
+    #[cfg(feature = "status-socket")]
     pub fn status_socket(self, status_socket: bool) -> Self {
         Self { status_socket, ..self }
     }
@@ -284,8 +288,10 @@ impl OpenOptions {
         let (node_guid, node_description) = (info.node_guid, description.text());
         let identity = Identity { device, simulated, node_guid, node_description };
         let observer = Observer::new(&hca, identity, &ports)?;
-        let server = self.status_socket.then(|| StatusServer::start(&observer)).transpose()?;
-        let services = Services { ports, _guard: Box::new((server, guard)) };
+        #[cfg(feature = "status-socket")]
+        let guard =
+            (self.status_socket.then(|| StatusServer::start(&observer)).transpose()?, guard);
+        let services = Services { ports, _guard: Box::new(guard) };
         log!(DEBUG, ?info, "the card is open");
         Ok(Device {
             info: Arc::new(info),

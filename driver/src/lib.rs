@@ -147,7 +147,7 @@ assert_send_and_sync! {
     transfer::ReceiveHalf, transfer::ReceiveInPlace<'static>, transfer::ReceiveInto<'static>,
     transfer::ChannelRequest, transfer::SharedCompletionQueue, transfer::Poller, transfer::Watch,
     transfer::Stream, transfer::StreamListener, transfer::StreamOpening, transfer::StreamRequest,
-    transfer::BufferTransfer<'static>, status::Snapshot, status::StatusSocket
+    transfer::BufferTransfer<'static>, status::Snapshot
 }
 
 #[cfg(doctest)]

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
 /// How many entries a [`Journal`] keeps of each of its two sorts.
 const KEPT: usize = 32;
 
 /// What has happened since the card was opened.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct History {
     /// How often each [`kind`](Incident::kind) has happened.
@@ -19,7 +18,8 @@ pub struct History {
 }
 
 /// An event, or a completion that has failed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Incident {
     /// When the driver learnt of it, in milliseconds since 1970.

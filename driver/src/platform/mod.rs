@@ -15,6 +15,8 @@ mod iommu;
 mod memory;
 mod mmio;
 mod numa;
+#[cfg(feature = "status-socket")]
+pub mod peer;
 mod ranges;
 #[cfg(feature = "vfio-user")]
 pub mod served;

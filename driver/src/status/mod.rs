@@ -1,8 +1,8 @@
 //! What a running card is doing, as a plain value.
 //!
-//! [`Device::snapshot`](crate::Device::snapshot) gives a [`Snapshot`] to the card's owner. With
-//! [`OpenOptions::status_socket`](crate::OpenOptions::status_socket) other processes can read one
-//! too, which is what `mthca status` does. Its JSON is a snapshot as serde writes it.
+//! [`Device::snapshot`](crate::Device::snapshot) gives a [`Snapshot`] to the card's owner. With the
+//! `status-socket` feature and `OpenOptions::status_socket`, other processes can read one too, which
+//! is what `mthca status` does. Its JSON is a snapshot as serde writes it.
 //!
 //! ```
 //! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doc_setup.in"));
@@ -15,13 +15,17 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(feature = "status-socket")]
 mod server;
 mod snapshot;
+#[cfg(feature = "status-socket")]
 mod socket;
 
+#[cfg(feature = "status-socket")]
 pub(crate) use self::server::StatusServer;
 pub(crate) use self::snapshot::{Identity, Observer};
 pub use self::snapshot::{PortStatus, Snapshot};
+#[cfg(feature = "status-socket")]
 pub use self::socket::StatusSocket;
 pub use crate::fabric::{ConnectionState, ConnectionStatus, GroupStatus, ListenerStatus};
 pub use crate::hca::{History, Incident, Resources, Usage};

@@ -7,19 +7,19 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::sockopt::socket_peercred;
 use rustix::net::{SendFlags, Shutdown, send, shutdown};
 use rustix::process::geteuid;
 
 use super::{Observer, StatusSocket};
 use crate::error::{Error, Result};
-use crate::platform::{Signal, background};
+use crate::platform::sync::lock;
+use crate::platform::{Signal, background, peer};
 
 /// Each reader that has not taken its whole answer costs the application a descriptor. Beyond this
 /// many, the one that came first is cut off.
@@ -31,14 +31,19 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
 
 /// Keeps the socket open until it is dropped.
 pub struct StatusServer {
-    stop: Arc<Signal>,
-    thread: Option<JoinHandle<()>>,
+    shared: Arc<Shared>,
+    thread: ThreadId,
+}
+
+struct Shared {
+    listener: UnixListener,
+    /// `None` once the card is closing. It is locked while a snapshot is taken.
+    observer: Mutex<Option<Arc<Observer>>>,
+    stop: Signal,
 }
 
 struct Server {
-    listener: UnixListener,
-    observer: Arc<Observer>,
-    stop: Arc<Signal>,
+    shared: Arc<Shared>,
     readers: VecDeque<Reader>,
     /// The latest snapshot, and until when it is given again.
     latest: Option<(Arc<[u8]>, Instant)>,
@@ -53,16 +58,12 @@ struct Reader {
 impl StatusServer {
     pub fn start(observer: &Arc<Observer>) -> Result<Self> {
         let listener = listen().map_err(Error::system("create the status socket"))?;
-        let (observer, stop) = (Arc::clone(observer), Arc::new(Signal::new()?));
-        let server = Server {
-            listener,
-            observer,
-            stop: stop.clone(),
-            readers: VecDeque::new(),
-            latest: None,
-        };
+        let observer = Mutex::new(Some(Arc::clone(observer)));
+        let shared = Arc::new(Shared { listener, observer, stop: Signal::new()? });
+        let server = Server { shared: Arc::clone(&shared), readers: VecDeque::new(), latest: None };
         let thread = background::spawn("mthca-status", move || server.run());
-        Ok(Self { stop, thread: Some(thread.map_err(Error::system("start the status thread"))?) })
+        let thread = thread.map_err(Error::system("start the status thread"))?.thread().id();
+        Ok(Self { shared, thread })
     }
 }
 
@@ -72,34 +73,35 @@ fn listen() -> io::Result<UnixListener> {
     listener.set_nonblocking(true).map(|()| listener)
 }
 
+/// The thread is not joined. A reader can pass it a descriptor whose closing blocks, and that must
+/// not keep the card open.
 impl Drop for StatusServer {
     fn drop(&mut self) {
-        self.stop.raise();
-        // A log subscriber that this thread calls may drop the card's last handle.
-        let other =
-            self.thread.take().filter(|other| other.thread().id() != thread::current().id());
-        if other.is_some_and(|thread| thread.join().is_err()) {
-            log!(ERROR, "the status thread had panicked");
+        // A child of `fork` may still have the socket, and would never answer on it.
+        let _ = shutdown(&self.shared.listener, Shutdown::Both);
+        self.shared.stop.raise();
+        // A log subscriber that a snapshot calls may drop the card's last handle.
+        if thread::current().id() != self.thread {
+            lock(&self.shared.observer).take();
         }
     }
 }
 
 impl Server {
     fn run(mut self) {
-        while !self.stop.clear() {
-            let accepted = self.listener.accept();
+        while !self.shared.stop.clear() {
+            let accepted = self.shared.listener.accept();
             let is_idle =
                 accepted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
             accepted.into_iter().for_each(|(stream, _)| self.admit(stream));
             self.readers.retain_mut(Reader::send_more);
             if is_idle { self.sleep() } else { thread::sleep(ACCEPT_PAUSE) }
         }
-        // A child of `fork` may still have the socket, and would never answer on it.
-        let _ = shutdown(&self.listener, Shutdown::Both);
     }
 
     fn admit(&mut self, stream: UnixStream) {
-        if !socket_peercred(&stream).is_ok_and(|peer| peer.uid.is_root() || peer.uid == geteuid()) {
+        if !peer::credentials(&stream).is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid))
+        {
             return;
         }
         let _ = shutdown(&stream, Shutdown::Read);
@@ -114,7 +116,8 @@ impl Server {
         let start = Instant::now();
         self.latest.take_if(|(_, until)| start >= *until);
         let (answer, _) = self.latest.get_or_insert_with(|| {
-            let json = serde_json::to_vec(&self.observer.snapshot()).unwrap_or_default();
+            let snapshot = lock(&self.shared.observer).as_deref().map(Observer::snapshot);
+            let json = snapshot.and_then(|it| serde_json::to_vec(&it).ok()).unwrap_or_default();
             (json.into(), Instant::now() + SHORTEST_REUSE.max(9 * start.elapsed()))
         });
         Arc::clone(answer)
@@ -123,8 +126,10 @@ impl Server {
     /// Waits for a connection, for room to send, or for the end.
     fn sleep(&self) {
         let readers = self.readers.iter().map(|reader| PollFd::new(&reader.stream, PollFlags::OUT));
-        let own =
-            [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
+        let own = [
+            PollFd::new(&self.shared.stop, PollFlags::IN),
+            PollFd::new(&self.shared.listener, PollFlags::IN),
+        ];
         if poll(&mut readers.chain(own).collect::<Vec<_>>(), None::<&Timespec>).is_err() {
             thread::sleep(ACCEPT_PAUSE);
         }

@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, process};
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     CompletionQueueStatus, ConnectionStatus, GroupStatus, History, ListenerStatus, QueuePairStatus,
     Resources, SharedReceiveQueueStatus,
@@ -21,7 +19,8 @@ use crate::verbs::{Context, Inventory, Port, PortCounters, PortState};
 /// The application goes on working while its parts are read, so they are not all of one instant. The
 /// queues are the application's, in the order of their numbers. Its text is as the application gave
 /// it, so escape that before showing it on a terminal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Snapshot {
     /// A PCI address such as `0000:03:00.0`, `switch:` or `unix:` with an absolute path, or `sim:`
@@ -37,7 +36,7 @@ pub struct Snapshot {
     pub node_guid: String,
     /// The card's [name on the fabric](crate::OpenOptions::node_description).
     pub node_description: String,
-    /// The process that owns the card.
+    /// The process that owns the card. Read through a socket, it is the ID that the kernel gives.
     pub process_id: u32,
     /// The name that this process was started by.
     pub program: String,
@@ -66,7 +65,8 @@ pub struct Snapshot {
 }
 
 /// A port, in a [`Snapshot`]. Whatever takes a firmware command is `None` if the card does not answer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PortStatus {
     /// The port's number.

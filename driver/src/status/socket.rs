@@ -10,12 +10,12 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 use std::{fs, process};
 
-use rustix::net::sockopt::socket_peercred;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use rustix::process::geteuid;
 
 use super::Snapshot;
 use crate::error::{Error, Result};
+use crate::platform::peer;
 
 const PREFIX: &str = "mthca-status/";
 /// Anybody can make a socket with such a name, and must not be able to fill a reader's memory. This
@@ -57,7 +57,8 @@ impl StatusSocket {
         Ok(found.into_iter().collect())
     }
 
-    /// The process that has the card open.
+    /// The process that has the card open, by the socket's name. Anybody can make a socket of any
+    /// name, so only the process ID in the snapshot is sure.
     pub fn process_id(&self) -> u32 {
         self.process_id
     }
@@ -83,7 +84,8 @@ impl StatusSocket {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         connect(&socket, &SocketAddrUnix::new_abstract_name(self.name().as_bytes())?)?;
-        let (owner, mut stream) = (socket_peercred(&socket)?.uid, UnixStream::from(socket));
+        let mut stream = UnixStream::from(socket);
+        let owner = peer::credentials(&stream)?;
         stream.set_nonblocking(false)?;
 
         let (mut answer, mut part) = (Vec::new(), vec![0; 64 << 10]);
@@ -92,11 +94,15 @@ impl StatusSocket {
             let silence = || io::Error::new(ErrorKind::TimedOut, "the process does not answer");
             stream.set_read_timeout(Some(left.ok_or_else(silence)?))?;
             match stream.read(&mut part) {
-                Ok(0) if answer.is_empty() && owner != geteuid() && !geteuid().is_root() => {
-                    let text = format!("it is open only to user {} and root", owner.as_raw());
+                Ok(0) if answer.is_empty() && ![0, owner.uid].contains(&geteuid().as_raw()) => {
+                    let text = format!("it is open only to user {} and root", owner.uid);
                     return Err(io::Error::new(ErrorKind::PermissionDenied, text));
                 }
-                Ok(0) => return Ok(serde_json::from_slice(&answer)?),
+                Ok(0) if answer.is_empty() => return Err(ErrorKind::ConnectionRefused.into()),
+                Ok(0) => {
+                    let process_id = owner.pid.cast_unsigned();
+                    return Ok(Snapshot { process_id, ..serde_json::from_slice(&answer)? });
+                }
                 Ok(len) => answer.extend(&part[..len]),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock | ErrorKind::Interrupted => {}

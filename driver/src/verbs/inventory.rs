@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, thread};
 
 use mthca_abi::card::qp::{QpState, ServiceType};
-use serde::{Deserialize, Serialize};
 
 use super::cq_capacity::CqCapacity;
 use super::posted::Posted;
@@ -22,7 +21,8 @@ use crate::ring::slots::WqSlots;
 use crate::ring::wq_table::{PeerQp, WqId};
 
 /// A queue pair, in a [`Snapshot`](crate::status::Snapshot).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct QueuePairStatus {
     /// The queue pair's number (QPN).
@@ -46,7 +46,8 @@ pub struct QueuePairStatus {
 }
 
 /// A queue pair's send queue or receive queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct WorkQueueStatus {
     /// How many requests it holds.
@@ -60,7 +61,8 @@ pub struct WorkQueueStatus {
 }
 
 /// A completion queue, in a [`Snapshot`](crate::status::Snapshot).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct CompletionQueueStatus {
     /// The queue's number (CQN).
@@ -74,7 +76,8 @@ pub struct CompletionQueueStatus {
 }
 
 /// A shared receive queue, in a [`Snapshot`](crate::status::Snapshot).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct SharedReceiveQueueStatus {
     /// The queue's number (SRQN).

@@ -8,7 +8,6 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use mthca_abi::wire::mad;
-use serde::{Deserialize, Serialize};
 
 use super::Context;
 use crate::error::{Error, Result};
@@ -58,7 +57,8 @@ pub struct PortInfo {
 /// A port's traffic and error counters. The card's counters have 4 to 32 bits, and each stops at
 /// its maximum until a performance manager clears it. Each field is documented with the name that
 /// `perfquery` prints.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PortCounters {
     /// `PortXmitData`, in bytes.
@@ -95,8 +95,9 @@ pub struct PortCounters {
 
 /// A port's logical state, which says how far its link has come towards carrying data.
 #[doc(alias = "ibv_port_state")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "status-socket", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum PortState {
     /// There is no link.

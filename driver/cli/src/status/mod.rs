@@ -155,9 +155,8 @@ impl Reader {
     /// Reads each socket, and returns what went wrong with those that could not be read.
     fn read(&mut self, args: &Args) -> Result<Vec<String>> {
         let mut sockets = StatusSocket::all()?;
-        sockets.retain(|socket| {
-            args.pid.is_none_or(|pid| pid == socket.process_id()) && !self.others.contains(socket)
-        });
+        let is_of = |process_id| args.pid.is_none_or(|pid| pid == process_id);
+        sockets.retain(|socket| is_of(socket.process_id()) && !self.others.contains(socket));
         let is_named = |name: &str| {
             args.device
                 .as_deref()
@@ -166,7 +165,7 @@ impl Reader {
         let (earlier, mut problems) = (std::mem::take(&mut self.cards), Vec::new());
         for (socket, answer) in sockets.chunks(AT_ONCE).flat_map(read_together) {
             match answer {
-                Ok(snapshot) if is_named(&snapshot.device) => {
+                Ok(snapshot) if is_named(&snapshot.device) && is_of(snapshot.process_id) => {
                     let rates = earlier
                         .get(socket)
                         .and_then(|card| Rates::between(&card.snapshot, &snapshot));

@@ -33,6 +33,10 @@ fn alone() -> MutexGuard<'static, ()> {
 impl Rig {
     fn new() -> Self {
         let _alone = alone();
+        // The last test's socket stays in the table until its thread has ended.
+        while !own_sockets().is_empty() {
+            std::thread::sleep(A_WHILE / 100);
+        }
         let fabric = Fabric::builder().card(Model::Tavor).card(Model::Sinai).build().unwrap();
         let options = with_manager().status_socket(true).node_description(HOSTILE);
         let a = options.open_simulated(&card(&fabric, 0)).unwrap();
@@ -188,7 +192,7 @@ fn what_cannot_be_read_is_explained() {
 
     let name = format!("mthca-status/{}/{:016x}", process::id(), 7);
     let impostor = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
-    let [socket] = own_sockets().try_into().unwrap();
+    let socket = own_sockets().remove(0);
     assert!(socket.read(A_WHILE).unwrap_err().to_string().contains("does not answer"));
     drop(impostor.accept());
     let reader = status("");

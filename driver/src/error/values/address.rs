@@ -4,8 +4,6 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use crate::error::{Error, Result};
 
 /// What to connect to, or to look up.
@@ -35,8 +33,9 @@ pub(crate) trait Addressing {
 }
 
 /// What a listener answers to. A `u16` converts to [`Service::Port`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "status-socket", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Service {
     /// A port number at our IP address, or 0 for any free number. Each transport has its own

@@ -1,10 +1,9 @@
 //! A queue pair's state.
 
-use serde::{Deserialize, Serialize};
-
 /// A queue pair's state on the card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "status-socket", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_state")]
 pub enum QueuePairState {

@@ -1,12 +1,11 @@
 //! The counters of a port's management traffic, which the application can read.
 
-use serde::{Deserialize, Serialize};
-
 /// Counts of a port's management datagrams (MADs) since the card was opened, and of the
 /// connections, services, groups and queries that the port has at present.
 ///
 /// [`Port::management_info`](crate::Port::management_info) returns it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct ManagementInfo {
     /// MADs sent on QP1.

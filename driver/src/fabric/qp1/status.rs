@@ -2,8 +2,6 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
-use serde::{Deserialize, Serialize};
-
 use super::gsi_handle::GsiHandle;
 use super::management_info::ManagementInfo;
 use crate::error::Service;
@@ -12,7 +10,8 @@ use crate::error::Service;
 const CONNECTIONS_AT_A_TIME: usize = 128;
 
 /// A connection of the connection manager's, from its first message until it has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct ConnectionStatus {
     /// How far the connection has come.
@@ -28,8 +27,9 @@ pub struct ConnectionStatus {
 }
 
 /// How far a connection has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "status-socket", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum ConnectionState {
     /// This end is looking for the peer's port, or for the path to it.
@@ -47,7 +47,8 @@ pub enum ConnectionState {
 }
 
 /// A listener, or an advertised datagram service.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct ListenerStatus {
     /// What it answers to.
@@ -61,7 +62,8 @@ pub struct ListenerStatus {
 }
 
 /// A multicast group that the port has joined, or is joining or leaving.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct GroupStatus {
     /// The group's multicast GID.
