@@ -12,6 +12,7 @@ use super::datagram::mgid_of;
 use super::events::{Event, Notice};
 use super::host::{Host, Interface};
 use super::id::{Id, Phase, State};
+use super::ports::Use;
 use super::sockaddr::{ipv4, read, store};
 use crate::abi::*;
 use crate::errors::require;
@@ -28,8 +29,12 @@ impl Id {
         require(matches!(state.phase, Phase::Idle) && state.lease.is_none())?;
         let (host, ip) = (Host::get()?, *address.ip());
         let interface = host.interface((!ip.is_unspecified()).then_some(ip))?;
-        let lease = host.lease(self.space, address.port())?;
-        self.change_c(|c| c.route.addr.src_storage = store(SocketAddrV4::new(ip, lease.number)));
+        let usage = Use { is_wildcard: ip.is_unspecified(), may_share: state.may_share_port };
+        let lease = host.ports.lease(self.space, address.port(), usage)?;
+        self.change_c(|c| {
+            c.route.addr.src_storage = store(SocketAddrV4::new(ip, lease.number));
+            c.route.addr.dst_storage = store(WILDCARD);
+        });
         (state.lease, state.interface) = (Some(lease), Some((host, interface)));
         // As on Linux, an identifier that is bound to the wildcard has no device yet.
         if !ip.is_unspecified() {
@@ -186,7 +191,8 @@ export! {
     }
 
     /// Gives the identifier the path to its resolved address.
-    "RDMACM_1.0" unsafe fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> OrMinusOne {
+    "RDMACM_1.0" unsafe fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: c_int) -> OrMinusOne {
+        require(timeout_ms != 0)?;
         Id::find(id)?.resolve_route()
     }
 }

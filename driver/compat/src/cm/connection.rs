@@ -30,6 +30,8 @@ pub(super) struct Connection {
     /// time wait starts with the later of the two.
     has_disconnected: bool,
     has_heard_of_end: bool,
+    /// Whether the program has had a `CONNECT_ERROR` for the REP, after which it gets no `REJECTED`.
+    has_heard_of_error: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +79,19 @@ impl Depths {
 
 impl Connection {
     fn new(cm: CmId, depths: Depths, stage: Stage) -> Self {
-        Self { cm, terms: None, depths, stage, has_disconnected: false, has_heard_of_end: false }
+        Self {
+            cm,
+            terms: None,
+            depths,
+            stage,
+            has_disconnected: false,
+            has_heard_of_end: false,
+            has_heard_of_error: false,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.stage, Stage::Disconnected | Stage::Failed)
     }
 
     pub fn requested(cm: CmId, terms: Terms) -> Self {
@@ -172,7 +186,9 @@ impl Id {
     fn accept(self: &Arc<Self>, param: Option<&rdma_conn_param>, data: &[u8]) -> OrMinusOne {
         let mut state = self.state();
         if let Phase::LookedUp(lookup) = &mut state.phase {
-            lookup.answer(Some((self.qp_number(param)?.0, RDMA_UDP_QKEY)), data).errno()?;
+            let answered = lookup.answer(Some((self.qp_number(param)?.0, RDMA_UDP_QKEY)), data);
+            // As on Linux, an answer that cannot be sent becomes a rejection.
+            answered.inspect_err(|_| drop(lookup.answer(None, &[]))).errno()?;
             self.acknowledge_kept_event();
             return Ok(0);
         }
@@ -180,14 +196,15 @@ impl Id {
         let connection = state.connection_in(Stage::ReqRcvd)?;
         connection.depths = connection.depths.chosen(param, limits)?;
         let offer = self.offer(param, connection.depths)?;
-        let accepted = self.move_qp_to_rts(&state).and_then(|()| {
-            let connection = state.connection()?;
-            // The peer may have given up a moment ago, which the next event says.
-            connection.cm.accept(offer, data).map_err(|_| Errno::INVAL)?;
-            connection.stage = Stage::RepSent;
-            Ok(())
-        });
-        accepted.inspect_err(|_| self.move_qp_to_error())?;
+        self.move_qp_to_rts(&state).inspect_err(|_| self.move_qp_to_error())?;
+        let connection = state.connection()?;
+        if connection.cm.accept(offer, data).is_err() {
+            // The private data is too long, or the peer has just given up. Linux rejects then too.
+            self.move_qp_to_error();
+            connection.stage = Stage::Failed;
+            return connection.cm.reject(&[]).errno().and(Err(Errno::INVAL));
+        }
+        connection.stage = Stage::RepSent;
         drop(state);
         self.complete()
     }
@@ -196,7 +213,7 @@ impl Id {
         match &mut self.state().phase {
             Phase::LookedUp(lookup) => lookup.answer(None, data).errno()?,
             Phase::Connection(connection)
-                if matches!(connection.stage, Stage::ReqRcvd | Stage::RepRcvd) =>
+                if !connection.has_ended() && connection.stage != Stage::Established =>
             {
                 connection.cm.reject(data).errno()?;
                 connection.stage = Stage::Failed;
@@ -209,6 +226,11 @@ impl Id {
     fn disconnect(self: &Arc<Self>) -> OrMinusOne {
         let mut state = self.state();
         self.move_qp_to_error();
+        // Linux lets a program disconnect a lookup, or a listener that has a device. Nothing is sent.
+        if matches!(state.phase, Phase::Listening(_) | Phase::LookingUp | Phase::LookedUp(_)) {
+            require(!self.c().verbs.is_null())?;
+            return Ok(0);
+        }
         let (host, connection) = (state.bound()?.0, state.connection()?);
         let is_first = !std::mem::replace(&mut connection.has_disconnected, true);
         connection.cm.disconnect();
@@ -237,6 +259,11 @@ impl Id {
                 (Progress::Established, _) => {
                     self.become_established(state);
                     Notice::plain(RDMA_CM_EVENT_ESTABLISHED, 0)
+                }
+                // Linux gives no event for a request that the program has not accepted. The accept fails.
+                (Progress::Rejected(..), Stage::ReqRcvd) => {
+                    *stage = Stage::Failed;
+                    continue;
                 }
                 (Progress::Rejected(reason, data), _) => {
                     *stage = Stage::Failed;
@@ -282,7 +309,7 @@ impl Id {
         }
     }
 
-    /// Sends the RTU, unless the connection has ended since its REP came.
+    /// Sends the RTU, if the REP has come.
     fn establish(self: &Arc<Self>, state: &mut State) {
         if let Ok(connection) = state.connection_in(Stage::RepRcvd) {
             connection.cm.establish();
@@ -303,6 +330,7 @@ impl Id {
             event.set(RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
         } else if let Err(errno) = self.move_qp_to_rts(&state) {
             self.move_qp_to_error();
+            state.connection().ok()?.has_heard_of_error = true;
             drop(state);
             // The connection may have ended already, and then there is nothing to reject.
             let _ = self.reject(&[]);
@@ -320,6 +348,7 @@ impl Id {
         mut data: Vec<u8>,
         event: &mut Event,
     ) -> Option<()> {
+        (!self.state().connection().ok()?.has_heard_of_error).then_some(())?;
         self.move_qp_to_error();
         data.resize(REJ_PRIVATE_DATA, 0);
         event.set(RDMA_CM_EVENT_REJECTED, reason.into());
@@ -364,9 +393,8 @@ export! {
     "RDMACM_1.2" unsafe fn rdma_establish(id: *mut rdma_cm_id) -> OrMinusOne {
         let id = Id::find(id)?;
         let mut state = id.state();
-        // A connection that has ended since its REP came has its own event for that.
-        let Connection { stage, terms, .. } = state.connection()?;
-        require(id.c().qp.is_null() && terms.is_some() && matches!(stage, Stage::RepRcvd | Stage::Disconnected))?;
+        require(id.c().qp.is_null())?;
+        state.connection_in(Stage::RepRcvd)?;
         id.establish(&mut state);
         Ok(0)
     }

@@ -1,9 +1,7 @@
 //! What the process's identifiers share: one context, the card's IP address, and the port numbers.
 
-use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::net::Ipv4Addr;
-use std::ops::RangeInclusive;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -14,6 +12,7 @@ use std::{fs, io, ptr};
 use mthca::{Port, PortState, raw_cm};
 
 use super::background::Background;
+use super::ports::Ports;
 use crate::abi::*;
 use crate::card::{lock, setting};
 use crate::context::Context;
@@ -25,8 +24,6 @@ use crate::objects::{Dependency, Object};
 const IP_VARIABLE: &str = "MTHCA_IP";
 /// How long the subnet administrator has to admit the port to IPoIB's broadcast group.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
-/// Linux's default for `ip_local_port_range`, from which its rdma_cm picks too.
-const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 /// More than a switch has cards.
 const ADDRESSES_TRIED: u32 = 254;
 
@@ -37,10 +34,10 @@ pub(super) struct Host {
     /// The domain of a queue pair for which the program names none.
     pub pd: Dependency<Pd>,
     pub background: Background,
+    pub ports: Ports,
     interface: OnceLock<Interface>,
     /// Held while the interface is made, which takes a while and may fail.
     configuring: Mutex<()>,
-    ports: Mutex<Ports>,
 }
 
 /// The card's port that has the IP address.
@@ -51,21 +48,6 @@ pub(super) struct Interface {
     pub pkey: u16,
     pub pkey_index: u16,
     _claim: Option<UnixDatagram>,
-}
-
-#[derive(Default)]
-struct Ports {
-    /// Each port space has its own numbers.
-    taken: BTreeSet<(u32, u16)>,
-    /// How many ephemeral numbers have been tried, so that a number is not soon used again.
-    tried: usize,
-}
-
-/// A port number that is in use until this is dropped.
-pub(super) struct PortLease {
-    pub number: u16,
-    space: u32,
-    host: &'static Host,
 }
 
 impl Host {
@@ -82,7 +64,7 @@ impl Host {
             background: Background::default(),
             interface: OnceLock::new(),
             configuring: Mutex::default(),
-            ports: Mutex::default(),
+            ports: Ports::default(),
         };
         Ok(host.insert(Box::leak(Box::new(new))))
     }
@@ -154,30 +136,6 @@ impl Host {
             ip,
             _claim: claim,
         })
-    }
-
-    /// Takes a port number of a port space, or for 0 a free one.
-    pub fn lease(&'static self, space: u32, wanted: u16) -> Result<PortLease, Errno> {
-        let Ports { taken, tried } = &mut *lock(&self.ports);
-        let count = EPHEMERAL_PORTS.len();
-        let number = match wanted {
-            0 => (0..count)
-                .map(|_| {
-                    *tried += 1;
-                    EPHEMERAL_PORTS.start() + (*tried % count) as u16
-                })
-                .find(|&number| taken.insert((space, number)))
-                .ok_or(Errno::ADDRNOTAVAIL)?,
-            _ if taken.insert((space, wanted)) => wanted,
-            _ => return Err(Errno::ADDRINUSE),
-        };
-        Ok(PortLease { number, space, host: self })
-    }
-}
-
-impl Drop for PortLease {
-    fn drop(&mut self) {
-        lock(&self.host.ports).taken.remove(&(self.space, self.number));
     }
 }
 

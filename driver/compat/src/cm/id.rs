@@ -16,14 +16,15 @@ use mthca_abi::wire::sa::PathRec;
 use super::connection::Connection;
 use super::datagram::Group;
 use super::events::{Channel, Notice};
-use super::host::{Host, Interface, PortLease};
+use super::host::{Host, Interface};
 use super::listener::Listening;
+use super::ports::PortLease;
 use super::sockaddr;
 use crate::abi::*;
 use crate::card::lock;
 use crate::errors::require;
 use crate::event_queue::EventSource;
-use crate::export::{Errno, OrMinusOne, export};
+use crate::export::{Errno, OrErrno, OrMinusOne, export};
 use crate::objects::{argument, give};
 
 /// How long an exit waits for the peers to confirm that their connections have ended.
@@ -55,6 +56,8 @@ pub(super) struct State {
     pub is_synchronous: bool,
     pub phase: Phase,
     pub lease: Option<PortLease>,
+    /// The value of `RDMA_OPTION_ID_REUSEADDR`.
+    pub may_share_port: bool,
     /// Known once the identifier is bound.
     pub interface: Option<(&'static Host, &'static Interface)>,
     pub peer: Option<SocketAddr>,
@@ -107,6 +110,7 @@ impl Id {
             is_synchronous,
             phase: Phase::Idle,
             lease: None,
+            may_share_port: false,
             interface: None,
             peer: None,
             path_rec: Box::default(),
@@ -191,6 +195,14 @@ impl State {
     pub fn bound(&self) -> Result<(&'static Host, &'static Interface), Errno> {
         self.interface.ok_or(Errno::INVAL)
     }
+
+    /// As on Linux, sharing can be forbidden only before binding, and a listener cannot allow it.
+    fn set_port_sharing(&mut self, may_share: bool) -> OrErrno {
+        require(!matches!(self.phase, Phase::Listening(_)))?;
+        require(may_share || self.interface.is_none())?;
+        self.may_share_port = may_share;
+        self.lease.as_mut().map_or(Ok(()), |lease| lease.set_sharing(may_share))
+    }
 }
 
 /// Has the process end its connections as it exits, which Linux would do for it.
@@ -251,9 +263,15 @@ export! {
                 id.state().ack_timeout = Some(*unsafe { argument(value.cast::<u8>()) }?);
             }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => require(len == 1)?,
-            // A port number is free as soon as its identifier is destroyed, and there is one family.
-            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY) => {
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {
                 require(len == size_of::<c_int>())?;
+                // SAFETY: the caller gives a value of that length.
+                let bytes = *unsafe { argument(value.cast::<[u8; size_of::<c_int>()]>()) }?;
+                id.state().set_port_sharing(c_int::from_ne_bytes(bytes) != 0)?;
+            }
+            // With one family of addresses, this changes nothing.
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => {
+                require(len == size_of::<c_int>() && matches!(id.state().phase, Phase::Idle))?;
             }
             (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => return Err(Errno::OPNOTSUPP),
             _ => return Err(Errno::NOSYS),

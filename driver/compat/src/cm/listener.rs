@@ -41,6 +41,7 @@ impl Id {
         if state.lease.is_none() {
             self.bind(&mut state, WILDCARD)?;
         }
+        state.lease.as_mut().map_or(Ok(()), |lease| lease.set_sharing(false))?;
         let (port, number) =
             (&state.bound()?.1.port, state.lease.as_ref().map_or(0, |lease| lease.number));
         let source = match self.space {

@@ -45,7 +45,9 @@ impl Id {
         let (_, interface) = state.bound()?;
         let port = &interface.port;
         let connection = match &state.phase {
+            Phase::Connection(connection) if connection.has_ended() => return Err(Errno::INVAL),
             Phase::Connection(connection) => Some(connection),
+            Phase::Listening(_) if self.space == RDMA_PS_TCP => return Err(Errno::INVAL),
             _ => None,
         };
         let terms = connection.and_then(|connection| connection.terms.as_deref());

@@ -8,7 +8,7 @@ use std::time::Duration;
 use mthca_abi::card::Number;
 use mthca_abi::card::qp::ServiceType;
 use mthca_abi::wire::cm::reason;
-use mthca_abi::wire::sa::PathRec;
+use mthca_abi::wire::sa::{PathRec, SelectorValue};
 
 use crate::error::{Address, Error, Result};
 use crate::fabric::ConnectionRequest;
@@ -121,11 +121,12 @@ impl CmId {
         })
     }
 
-    /// Rejects the peer's REQ or REP.
+    /// Rejects the peer's REQ or REP, or withdraws our own. Only a rejection carries `private_data`.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         let (reason, data) = (reason::CONSUMER_DEFINED, pad_private_data::<148>(private_data)?);
         GsiHandle::of(&self.port).with(|gsi| {
             gsi.cm.reject(self.local_id, reason, &data, &gsi.port, &mut gsi.timers, &mut gsi.mads);
+            gsi.cm.release_qp(self.local_id, &gsi.port, &mut gsi.timers, &mut gsi.mads);
         });
         Ok(())
     }
@@ -212,16 +213,19 @@ impl Terms {
             retry_count: req.sequence.retry_count(),
             rnr_retry_count: req.options.rnr_retry_count(),
         };
+        // A REQ has no packet lifetime, so Linux reports half of the ACK timeout. Both are logarithms.
+        let timeout = req.primary_path.class.local_ack_timeout();
+        let packet_life = SelectorValue::exactly(timeout.saturating_sub(1));
         Self {
             peer,
             private_data: received.private_data.clone(),
-            record: route.record,
+            record: PathRec { packet_life, ..route.record },
             path: route.path,
             pkey_index: route.remote_gsi.pkey_index,
             path_mtu: route.mtu as u8,
             rq_psn,
             sq_psn: req.sequence.starting_psn(),
-            timeout: req.primary_path.class.local_ack_timeout(),
+            timeout,
             retry_count: peer.retry_count,
         }
     }
