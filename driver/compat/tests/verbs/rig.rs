@@ -64,7 +64,12 @@ pub fn rc(cq: *mut ibv_cq) -> ibv_qp_init_attr {
 /// Every method that is `unsafe` needs the rig's objects, and those that it is given, to be alive.
 impl Rig {
     pub fn new() -> Self {
-        let (context, mut port) = (open(), _compat_ibv_port_attr::default());
+        Self::on(open())
+    }
+
+    /// Builds on a context that stays open.
+    pub fn on(context: *mut ibv_context) -> Self {
+        let mut port = _compat_ibv_port_attr::default();
         let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_MW_BIND;
         let (protection, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
