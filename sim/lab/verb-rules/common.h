@@ -1,29 +1,12 @@
-// What every group of cases uses: a context with registered memory, queue pairs, and ways to print.
-#include <arpa/inet.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <infiniband/verbs.h>
-#include <poll.h>
-#include <stdarg.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
+// What every group of cases uses: a context with registered memory, and queue pairs.
+#include "../rules.h"
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-// Ends the program if a step fails that only prepares a case.
-#define MUST(step) \
-	((step) ? (void)0 : (fprintf(stderr, "%s:%d: %s: %m\n", __FILE__, __LINE__, #step), exit(1)))
+#include <sys/mman.h>
 
 enum { PAGE = 4096, HALF = 4 * PAGE, GRH = 40, QKEY = 0x1234, BLANK = 0xee };
-// How long to wait for something that should come, and for something that should not.
-enum { PATIENCE_MS = 10000, QUIET_MS = 100 };
 enum { REMOTE = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
 enum { ALL_ACCESS = IBV_ACCESS_LOCAL_WRITE | REMOTE };
 
-static const char *group;
 static struct ibv_context *context;
 static struct ibv_device_attr limits;
 static struct ibv_port_attr port;
@@ -35,35 +18,6 @@ static uint8_t *const in = out + HALF;
 
 static const enum ibv_qp_type types[] = {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 static const char *const type_names[] = {[IBV_QPT_RC] = "RC", [IBV_QPT_UC] = "UC", [IBV_QPT_UD] = "UD"};
-static const char *const state_names[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR", "UNKNOWN"};
-
-// Formats into one of a few buffers, which are reused in turn.
-__attribute__((format(printf, 1, 2))) static const char *text(const char *format, ...)
-{
-	static char buffers[16][512];
-	static unsigned next;
-	char *buffer = buffers[next++ % COUNT(buffers)];
-	va_list arguments;
-	va_start(arguments, format);
-	vsnprintf(buffer, sizeof *buffers, format, arguments);
-	va_end(arguments);
-	return buffer;
-}
-
-static void say(const char *name, const char *outcome)
-{
-	printf("%s/%s: %s\n", group, name, outcome);
-}
-
-static const char *error_name(int error)
-{
-	return error == 0 ? "ok" : error < 0 ? text("%d", error) : strerrorname_np(error);
-}
-
-static void status(const char *name, int error)
-{
-	say(name, error_name(error));
-}
 
 // Reports a call that returns null when it fails.
 #define MADE(name, call) (errno = 0, made(name, call))
@@ -78,16 +32,6 @@ static void bytes(const char *name, const uint8_t *from, int count)
 	for (int i = 0; i < count; i++)
 		sprintf(all + 2 * i, "%02x", from[i]);
 	say(name, all);
-}
-
-static void set_blocking(int fd, bool blocks)
-{
-	MUST(!fcntl(fd, F_SETFL, blocks ? 0 : O_NONBLOCK));
-}
-
-static bool is_readable(int fd, int timeout_ms)
-{
-	return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms) == 1;
 }
 
 static struct ibv_context *open_device(void)
