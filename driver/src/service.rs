@@ -18,7 +18,7 @@ use crate::platform::sync::lock;
 use crate::platform::{Signal, background};
 
 /// How often the error buffer is read. A firmware crash is noticed within a second, even if a
-/// command has to time out to confirm it.
+/// command has to time out to confirm it. The port counters are harvested at the same time.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1).saturating_sub(CRASH_PATIENCE);
 /// How often the loop looks at the CQs that may have lost an event, and at the receive queues of
 /// failed queue pairs.
@@ -64,6 +64,10 @@ impl ServiceLoop {
         }
         if now >= self.next_health_check && self.hca.stopped().is_none() {
             self.hca.check_error_buffer();
+            // The first check comes during the open, when the ports have counted nothing yet.
+            if !self.next_health_check.is_zero() {
+                self.hca.harvest_counters();
+            }
             self.next_health_check = now + HEALTH_INTERVAL;
         }
         if self.hca.announce_failure() {

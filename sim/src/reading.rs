@@ -91,6 +91,8 @@ readings! {
     /// Loading an alternate path replaces its RNR retry count, whatever the optional parameter mask
     /// says.
     ReplacedRnrRetries = "replaced-rnr-retries",
+    /// Firmware's performance agent supports AllPortSelect: port 255 stands for all ports together.
+    AllPortSelect = "all-port-select",
 }
 
 /// The set of readings that a card takes, with a bit for each.

@@ -12,6 +12,7 @@
 //! are "mem-free", and keep them in host memory (ICM).
 
 mod claim;
+mod counters;
 mod cq;
 mod diagnostics;
 mod dispatch;
@@ -106,6 +107,7 @@ pub struct Hca {
     qpns: Arc<IdTable>,
     srqns: Arc<IdTable>,
     mcg_table: mcg::McgTable,
+    counters: counters::Counters,
     /// The table indices of the QPs that have raised the Last WQE Reached event.
     last_wqe_reached: Mutex<HashSet<u32>>,
     /// For each QP that has an SRQ, the SRQN by QPN.
@@ -174,6 +176,7 @@ impl Hca {
             model,
             firmware_version,
             board_id: board_id(&adapter),
+            counters: counters::Counters::new(limits.ports),
             limits,
             doorbells: platform.map_uar(profile.uar)?,
             subscribers: event::Subscribers::default(),

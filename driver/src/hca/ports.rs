@@ -6,10 +6,8 @@
 use mthca_abi::card::command::{MadIfcIn, Status};
 use mthca_abi::card::init::{self, InitIbFlags};
 use mthca_abi::wire::mad::{
-    BASE_VERSION, MadHeader, Method, MgmtClass, NodeInfo, PortCapMask, Smp, SmpAttr, SmpPortInfo,
-    status,
+    MadHeader, Method, MgmtClass, NodeInfo, PortCapMask, Smp, SmpAttr, SmpPortInfo, status,
 };
-use mthca_abi::wire::performance::{self, PmaMad, PmaPortCounters};
 use mthca_firmware_cmds::Failure;
 use mthca_firmware_cmds::commands::{
     CloseIb, ConfSpecialQp, InitIb, MadIfc, MadIfcExtended, SetIb, SpecialQpType,
@@ -136,29 +134,12 @@ impl Hca {
         }
         Ok(reply)
     }
-
-    /// Gets PortCounters from the port's performance management agent (PMA) in firmware.
-    pub fn port_counters(&self, port: u8) -> Result<PmaPortCounters> {
-        let header = MadHeader {
-            base_version: BASE_VERSION,
-            mgmt_class: MgmtClass::PerfMgmt,
-            class_version: performance::CLASS_VERSION,
-            method: Method::Get,
-            attr_id: performance::PORT_COUNTERS.into(),
-            ..MadHeader::default()
-        };
-        let counters = PmaPortCounters { port_select: port, ..PmaPortCounters::default() };
-        let request = PmaMad { header, data: transmute!(counters), ..Default::default() };
-        let reply: PmaMad =
-            transmute!(self.firmware.run(&MadIfc { port, mad: &transmute!(request) })?);
-        check_status(&reply.header).map(|()| transmute!(reply.data))
-    }
 }
 
 /// Refuses a reply whose status is not OK, as its data is not valid. Linux's own queries do not
 /// check the status, but checking is safe: firmware gives a subnet manager the same replies, and
 /// OpenSM drops those with a bad status (`osm_ni_rcv_process`, `osm_pkey_rcv_process`).
-fn check_status(reply: &MadHeader) -> Result<()> {
+pub(super) fn check_status(reply: &MadHeader) -> Result<()> {
     match reply.status_code() {
         status::OK => Ok(()),
         status => Err(Error::Management { attribute: reply.attr_id.get(), status }),

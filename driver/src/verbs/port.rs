@@ -54,9 +54,8 @@ pub struct PortInfo {
     pub rate_mbps: u32,
 }
 
-/// A port's traffic and error counters. The card's counters have 4 to 32 bits, and each stops at
-/// its maximum until a performance manager clears it. Each field is documented with the name that
-/// `perfquery` prints.
+/// A port's traffic and error counts since its card was opened. See [`Port::counters`]. Each field is
+/// documented with the name that `perfquery` prints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -210,28 +209,58 @@ impl Port {
         Ok(pkeys.into_iter().map(u16::from_be_bytes).collect())
     }
 
-    /// Asks the card for the port's traffic and error counters.
+    /// The port's traffic and error counts since the card was opened.
+    ///
+    /// The card's own counters have 4 to 32 bits and stop at their maximum. The driver adds them to
+    /// these totals about once a second, whether or not anybody asks, and clears them before they
+    /// fill. Other nodes do not see those clears, and their own clears do not change the totals.
+    ///
+    /// The totals can fall short in three ways:
+    /// - The card cannot read and clear in one step, so what a counter gains during that one
+    ///   firmware command is lost. A byte counter is cleared once in 8 GiB or more, and an error
+    ///   counter after each second in which it has moved.
+    /// - A counter stops if it fills between two reads. The narrowest error counters hold 15. A byte
+    ///   counter fills only if the process is stopped for 3 s or more at full speed.
+    /// - If firmware refuses to clear a counter, the counter stops when it is full, and the driver
+    ///   logs one warning.
     ///
     /// # Errors
     /// Only the [common errors](crate::Error#common-errors).
     pub fn counters(&self) -> Result<PortCounters> {
-        let card = self.context.hca.port_counters(self.number)?;
+        let [
+            symbol_errors,
+            link_recoveries,
+            link_downs,
+            receive_errors,
+            remote_physical_errors,
+            _switch_relay_errors,
+            send_discards,
+            send_constraint_errors,
+            receive_constraint_errors,
+            link_integrity_errors,
+            buffer_overruns,
+            management_drops,
+            sent_dwords,
+            received_dwords,
+            sent_packets,
+            received_packets,
+        ] = self.context.hca.counter_totals(self.number)?;
         Ok(PortCounters {
-            sent_bytes: 4 * u64::from(card.port_xmit_data.get()),
-            received_bytes: 4 * u64::from(card.port_rcv_data.get()),
-            sent_packets: card.port_xmit_packets.get().into(),
-            received_packets: card.port_rcv_packets.get().into(),
-            symbol_errors: card.symbol_error_counter.get().into(),
-            link_recoveries: card.link_error_recovery_counter.into(),
-            link_downs: card.link_downed_counter.into(),
-            receive_errors: card.port_rcv_errors.get().into(),
-            remote_physical_errors: card.port_rcv_remphys_errors.get().into(),
-            send_discards: card.port_xmit_discards.get().into(),
-            send_constraint_errors: card.port_xmit_constraint_errors.into(),
-            receive_constraint_errors: card.port_rcv_constraint_errors.into(),
-            link_integrity_errors: (card.link_overrun_errors >> 4).into(),
-            buffer_overruns: (card.link_overrun_errors & 0xf).into(),
-            management_drops: card.vl15_dropped.get().into(),
+            sent_bytes: sent_dwords.saturating_mul(4),
+            received_bytes: received_dwords.saturating_mul(4),
+            sent_packets,
+            received_packets,
+            symbol_errors,
+            link_recoveries,
+            link_downs,
+            receive_errors,
+            remote_physical_errors,
+            send_discards,
+            send_constraint_errors,
+            receive_constraint_errors,
+            link_integrity_errors,
+            buffer_overruns,
+            management_drops,
         })
     }
 

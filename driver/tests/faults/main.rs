@@ -2,6 +2,7 @@
 
 mod card_failure;
 mod channels;
+mod counters;
 mod every_call;
 mod garbage;
 mod life;

@@ -52,6 +52,8 @@ pub(crate) struct PlannedFaults {
     pub by_opcode: Vec<(Opcode, CommandFault)>,
     /// Faults that each wait for a number of occasions to pass.
     pub by_count: Vec<CountedFault>,
+    /// Whether firmware refuses every Set of PortCounters. Unlike the others, this fault lasts.
+    pub refuses_counter_clears: bool,
 }
 
 impl PlannedFaults {

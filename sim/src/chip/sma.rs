@@ -8,6 +8,7 @@ use mthca_abi::wire::mad::{
     BASE_VERSION, Method, MgmtClass, NODE_CHANNEL_ADAPTER, NodeInfo, NodeOrigin, SMP_CLASS_VERSION,
     Smp, SmpAttr, status,
 };
+use mthca_abi::wire::performance::COUNTERS;
 use zerocopy::{IntoBytes, transmute};
 
 use super::Chip;
@@ -22,6 +23,10 @@ impl Chip {
     /// MAD_IFC: answers a MAD that arrived at the port with index `arrival`, or declines it with
     /// `None`. `sender` is the MAD's SLID, or `None` to skip the M_Key check.
     pub(super) fn mad_ifc(&mut self, arrival: usize, mad: Smp, sender: Option<u16>) -> Option<Smp> {
+        let behaviour = pma::Behaviour {
+            selects_all_ports: self.core.takes(Reading::AllPortSelect),
+            refuses_clears: self.core.faults.refuses_counter_clears,
+        };
         let ports = &mut self.core.ports;
         match (mad.header.method, mad.header.mgmt_class) {
             (Method::Get | Method::Set | Method::TrapRepress, class)
@@ -40,7 +45,7 @@ impl Chip {
             }
             (Method::Get | Method::Set, MgmtClass::PerfMgmt) => {
                 let numbered = ports.iter_mut().map(|port| (port.number, &mut **port));
-                Some(transmute!(pma::respond(transmute!(mad), numbered)))
+                Some(transmute!(pma::respond(transmute!(mad), behaviour, numbered)))
             }
             (Method::Get | Method::Set, MgmtClass::Vendor9 | MgmtClass::Vendor10) => {
                 let mut response = mad;
@@ -50,6 +55,12 @@ impl Chip {
             }
             _ => None,
         }
+    }
+
+    /// Advances the counters of the port with the number `port`, and returns whether it exists.
+    pub(crate) fn add_to_counters(&mut self, port: u8, amounts: [u64; COUNTERS]) -> bool {
+        let port = self.core.ports.iter_mut().find(|it| it.number == port);
+        port.map(|port| pma::add(&mut port.counters, amounts)).is_some()
     }
 
     /// Delivers each trap that is due. It goes to QP0 with an SLID of 0, for software to forward,

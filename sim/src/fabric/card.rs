@@ -262,6 +262,21 @@ impl Card {
         self.operate(|slot| slot.chip.fail_srq(number))
     }
 
+    /// Advances a port's counters as traffic and errors would, and returns whether there is such a
+    /// port. `amounts` are in the order of the bits of PortCounters' CounterSelect, from
+    /// SymbolErrorCounter to PortRcvPkts. Each counter stops at its maximum.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn add_to_counters(&self, port: u8, amounts: [u64; 16]) -> bool {
+        self.operate(|slot| slot.chip.add_to_counters(port, amounts))
+    }
+
+    /// Makes firmware refuse every request to clear the port counters, or accept them again.
+    #[doc(hidden)]
+    pub fn refuse_counter_clears(&self, refuse: bool) {
+        self.operate(|slot| slot.chip.core.faults.refuses_counter_clears = refuse);
+    }
+
     /// Fills the catastrophic-error buffer. Until a reset, links are down and no command ends.
     pub fn raise_fatal_error(&self) {
         self.operate(|slot| slot.chip.raise_fatal_error());

@@ -4,12 +4,14 @@
 //! are the `IB_PMA_SEL_*` constants there. Linux names no bit 5, 7 or 8, so we infer those from the
 //! order of the counters.
 
+use std::array;
+
 use mthca_abi::wire::mad::{BASE_VERSION, Method, status};
 use mthca_abi::wire::performance::{
-    CLASS_PORT_INFO, CLASS_VERSION, PORT_COUNTERS, PmaMad, PmaPortCounters,
+    ALL_PORTS, CLASS_PORT_INFO, CLASS_VERSION, COUNTERS, PORT_COUNTERS, PmaMad, PmaPortCounters,
 };
 use zerocopy::big_endian::U32;
-use zerocopy::{IntoBytes, transmute};
+use zerocopy::transmute;
 
 use super::ManagedPort;
 
@@ -29,32 +31,35 @@ impl ManagedPort {
     }
 }
 
-/// Clears the counters that `select`, a CounterSelect mask, names. Counters that the simulator
-/// never advances are left out.
+/// How an agent differs from the plainest one.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Behaviour {
+    /// Whether a PortSelect of 0xff sums and clears every port.
+    pub selects_all_ports: bool,
+    pub refuses_clears: bool,
+}
+
+/// Adds `amounts`, in the order of CounterSelect's bits. Each counter stops at its maximum.
+pub(crate) fn add(counters: &mut PmaPortCounters, amounts: [u64; COUNTERS]) {
+    let values = counters.values();
+    counters.set_values(array::from_fn(|bit| amounts[bit].saturating_add(values[bit].into())));
+}
+
+/// Clears the counters that `select`, a CounterSelect mask, names.
 fn clear(counters: &mut PmaPortCounters, select: u16) {
-    let by_bit = [
-        (2, counters.link_downed_counter.as_mut_bytes()),
-        (3, counters.port_rcv_errors.as_mut_bytes()),
-        (5, counters.port_rcv_switch_relay_errors.as_mut_bytes()),
-        (6, counters.port_xmit_discards.as_mut_bytes()),
-        (7, counters.port_xmit_constraint_errors.as_mut_bytes()),
-        (8, counters.port_rcv_constraint_errors.as_mut_bytes()),
-        (12, counters.port_xmit_data.as_mut_bytes()),
-        (13, counters.port_rcv_data.as_mut_bytes()),
-        (14, counters.port_xmit_packets.as_mut_bytes()),
-        (15, counters.port_rcv_packets.as_mut_bytes()),
-    ];
-    let selected = by_bit.into_iter().filter(|(bit, _)| select >> bit & 1 != 0);
-    selected.for_each(|(_, counter)| counter.fill(0));
+    let values = counters.values();
+    let kept = |bit: usize| if select >> bit & 1 == 0 { values[bit].into() } else { 0 };
+    counters.set_values(array::from_fn(kept));
 }
 
 /// Answers a Get or a Set of the performance class. `ports` gives each port of the node with its
 /// number.
 pub(crate) fn respond<'a>(
     mut mad: PmaMad,
+    behaviour: Behaviour,
     ports: impl Iterator<Item = (u8, &'a mut ManagedPort)>,
 ) -> PmaMad {
-    match attribute(&mad, ports) {
+    match attribute(&mad, behaviour, ports) {
         Ok(data) => mad.data = data,
         Err(code) => mad.header.status |= code,
     }
@@ -64,7 +69,8 @@ pub(crate) fn respond<'a>(
 
 fn attribute<'a>(
     mad: &PmaMad,
-    mut ports: impl Iterator<Item = (u8, &'a mut ManagedPort)>,
+    behaviour: Behaviour,
+    ports: impl Iterator<Item = (u8, &'a mut ManagedPort)>,
 ) -> Result<[u8; 192], u16> {
     let header = mad.header;
     if (header.base_version, header.class_version) != (BASE_VERSION, CLASS_VERSION) {
@@ -72,25 +78,27 @@ fn attribute<'a>(
     }
     match header.attr_id.get() {
         CLASS_PORT_INFO => {
-            // ClassPortInfo: the base and class versions, no optional capability, and a response
-            // time of 2^18 × 4.096 µs.
-            let mut info = [0; 192];
-            info[..8].copy_from_slice(&[BASE_VERSION, CLASS_VERSION, 0, 0, 0, 0, 0, 18]);
+            // ClassPortInfo: the base and class versions, the capabilities, of which bit 8 is
+            // AllPortSelect, and a response time of 2^18 × 4.096 µs.
+            let (mut info, all_ports) = ([0; 192], behaviour.selects_all_ports.into());
+            info[..8].copy_from_slice(&[BASE_VERSION, CLASS_VERSION, all_ports, 0, 0, 0, 0, 18]);
             Ok(info)
         }
+        PORT_COUNTERS if header.method == Method::Set && behaviour.refuses_clears => {
+            Err(status::UNSUPPORTED_ATTRIBUTE)
+        }
         PORT_COUNTERS => {
-            let PmaPortCounters { port_select: port, counter_select: select, .. } =
-                transmute!(mad.data);
-            let selected = ports.find(|(number, _)| *number == port);
-            let counters = &mut selected.ok_or(status::INVALID_VALUE)?.1.counters;
-            if header.method == Method::Set {
-                clear(counters, select.get());
+            let PmaPortCounters { port_select, counter_select, .. } = transmute!(mad.data);
+            let is_all = behaviour.selects_all_ports && port_select == ALL_PORTS;
+            let mut sum = None;
+            for (_, port) in ports.filter(|(number, _)| is_all || *number == port_select) {
+                if header.method == Method::Set {
+                    clear(&mut port.counters, counter_select.get());
+                }
+                add(sum.get_or_insert_default(), port.counters.values().map(u64::from));
             }
-            Ok(transmute!(PmaPortCounters {
-                port_select: port,
-                counter_select: select,
-                ..*counters
-            }))
+            let sum = sum.ok_or(status::INVALID_VALUE)?;
+            Ok(transmute!(PmaPortCounters { port_select, counter_select, ..sum }))
         }
         _ => Err(status::UNSUPPORTED_ATTRIBUTE),
     }

@@ -91,7 +91,8 @@ impl SimSwitch {
             return;
         }
         if mad.header.mgmt_class == MgmtClass::PerfMgmt {
-            mad = transmute!(pma::respond(transmute!(mad), (0..).zip(&mut self.ports)));
+            let ports = (0..).zip(&mut self.ports);
+            mad = transmute!(pma::respond(transmute!(mad), pma::Behaviour::default(), ports));
         } else {
             mad.header.method = Method::GetResp;
             mad.header.status = status::UNSUPPORTED_ATTRIBUTE.into();

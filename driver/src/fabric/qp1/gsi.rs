@@ -289,7 +289,11 @@ impl Gsi {
                     grh: transmute!(from.grh.unwrap_or_default()),
                     ..MadIfcIn::default()
                 };
-                port.hca().process_mad(port.number(), &input)?.map(|response| transmute!(response))
+                let (hca, number) = (port.hca(), port.number());
+                match mad.header.mgmt_class {
+                    MgmtClass::PerfMgmt => hca.process_pma_mad(number, &input)?,
+                    _ => hca.process_mad(number, &input)?.map(|response| transmute!(response)),
+                }
             }
             (MgmtClass::SubnAdm, _) => sm.and_then(|sm| {
                 // After a join or a leave, the subnet manager has a switch's tables to program.

@@ -46,7 +46,7 @@ fn the_counters_can_be_read_and_cleared_over_qp1() {
             100_000 < earlier && (earlier..b.port.counters().unwrap().sent_bytes).contains(&read)
         );
         assert_eq!(sent_bytes(Method::Set), 0);
-        assert!(b.port.counters().unwrap().sent_bytes < 100_000);
+        assert!(sent_bytes(Method::Get) < 1000 && b.port.counters().unwrap().sent_bytes > read);
     });
 }
 
