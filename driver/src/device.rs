@@ -1,7 +1,7 @@
 //! Opening a card, and the handle from which everything else is made.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task;
@@ -28,7 +28,9 @@ use crate::service::ServiceGuard;
 use crate::status::StatusServer;
 use crate::status::{Identity, Observer, Snapshot};
 use crate::transfer::SharedCompletionQueue;
-use crate::verbs::{CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services};
+use crate::verbs::{
+    Capture, CompletionQueue, Context, EventStream, Port, ProtectionDomain, Services,
+};
 use crate::wake::block_on;
 
 /// An open card (an HCA), real or simulated.
@@ -85,6 +87,7 @@ pub struct OpenOptions {
     status_socket: bool,
     service_cpu: Option<usize>,
     numa_policy: NumaPolicy,
+    pcap: Option<PathBuf>,
 }
 
 /// Whether the card is real or simulated, with its name. Only reports depend on it.
@@ -150,6 +153,24 @@ impl OpenOptions {
         Self { status_socket, ..self }
     }
 
+    /// Records the packets that the driver itself sends and receives, in a pcap file for Wireshark:
+    /// the MADs of QP0 and QP1 on every port, and ARP. The application's own packets never pass
+    /// through the driver. It needs the `pcap` feature, which `sim` includes.
+    ///
+    /// Each open replaces the file's contents, and each card needs a file of its own. MADs carry
+    /// M_Keys and private data, so only the file's owner may read it. It can be read while the card
+    /// runs, and it may be a FIFO. The card never waits for the file: a packet that cannot be written
+    /// is dropped, with a warning for the first, and counted in
+    /// [`ManagementInfo::capture_drops`](crate::ManagementInfo::capture_drops).
+    ///
+    /// Capture interfaces 0 and 1 are what port 1 sends and receives, and 2 and 3 are port 2's.
+    /// Payloads are exact, and headers are rebuilt. What only the card knows is recorded as 0: the
+    /// CRCs, a data VL, and the PSN of a received packet or of ARP. A received packet shows the
+    /// port's own P_Key for its partition.
+    pub fn pcap(self, path: impl Into<PathBuf>) -> Self {
+        Self { pcap: Some(path.into()), ..self }
+    }
+
     /// Room for this many multicast groups. The default is 512.
     pub fn multicast_groups(mut self, count: u32) -> Self {
         self.sizes.multicast_groups = count;
@@ -209,17 +230,19 @@ impl OpenOptions {
     /// | [`Error::BadPciAddress`], [`Error::NoSuchDevice`], [`Error::NotInfiniHost`], [`Error::RecoveryMode`] | The address names no working card. Nothing has been touched. |
     /// | [`Error::Setup`] | The host is not ready. It has the remedy. |
     /// | [`Error::Busy`] | The card has an owner, who is not disturbed. If that is this process, the error counts the handles that hold the card. |
+    /// | [`Error::Capture`], [`Error::FeatureDisabled`] | The file of [`pcap`](Self::pcap) cannot be used. The card has not been touched. |
     /// | [`Error::OverLimit`] | An option is too large. |
     /// | [`Error::System`] | The kernel refuses the CPU or the NUMA node that an option names. |
     /// | [`Error::ResetFailed`], [`Error::NoInterrupt`], [`Error::EndlessInterrupt`] | The card does not start. |
     /// | [`Error::NoServer`], [`Error::FeatureDisabled`] | `unix:PATH` cannot be reached. |
     /// | [`Error::NoSwitch`], [`Error::FeatureDisabled`], [`Error::Exhausted`] | `switch:PATH` cannot be reached, or has no free port. |
     pub fn open(&self, address: &str) -> Result<Device> {
+        let capture = self.create_capture()?;
         match address.strip_prefix("switch:").map(Path::new) {
             #[cfg(feature = "sim")]
             Some(socket) => {
                 let card = Arc::new(Simulated::on_switch(socket)?);
-                return self.start(card, Backing::behind("switch", socket), None);
+                return self.start(card, Backing::behind("switch", socket), None, capture);
             }
             #[cfg(not(feature = "sim"))]
             Some(_) => return Err(crate::Error::FeatureDisabled("sim")),
@@ -229,7 +252,12 @@ impl OpenOptions {
             #[cfg(feature = "vfio-user")]
             Some(socket) => {
                 let served = reopening(&Served::id_of(socket), || Served::open(socket))?;
-                return self.start(Arc::new(served), Backing::behind("unix", socket), None);
+                return self.start(
+                    Arc::new(served),
+                    Backing::behind("unix", socket),
+                    None,
+                    capture,
+                );
             }
             #[cfg(not(feature = "vfio-user"))]
             Some(_) => return Err(crate::Error::FeatureDisabled("vfio-user")),
@@ -240,7 +268,7 @@ impl OpenOptions {
         card.require_bound()?;
         reopening(&CardId::Pci(card.path()), || {
             let opened = Vfio::open(&card.path(), &card.paths_of_group()).and_then(|vfio| {
-                self.start(Arc::new(vfio), Backing::Silicon(address), card.numa_node())
+                self.start(Arc::new(vfio), Backing::Silicon(address), card.numa_node(), capture)
             });
             opened.map_err(|error| card.explain(error))
         })
@@ -252,8 +280,18 @@ impl OpenOptions {
     /// As for [`open`](Self::open).
     #[cfg(feature = "sim")]
     pub fn open_simulated(&self, card: &mthca_sim::Card) -> Result<Device> {
+        let capture = self.create_capture()?;
         let simulated = reopening(&Simulated::id_of(card), || Simulated::open(card))?;
-        self.start(Arc::new(simulated), Backing::Simulator(format!("sim:{}", card.model())), None)
+        self.start(
+            Arc::new(simulated),
+            Backing::Simulator(format!("sim:{}", card.model())),
+            None,
+            capture,
+        )
+    }
+
+    fn create_capture(&self) -> Result<Option<Capture>> {
+        self.pcap.as_deref().map(Capture::create).transpose()
     }
 
     /// Brings up a card that is attached to `numa_node`.
@@ -262,13 +300,14 @@ impl OpenOptions {
         platform: Arc<dyn Platform>,
         backing: Backing,
         numa_node: Option<u32>,
+        capture: Option<Capture>,
     ) -> Result<Device> {
         let description = NodeDescription::new(self.node_description.as_deref())?;
         let hca = Hca::start(platform, &self.sizes, self.numa_policy.preferred_node(numa_node)?)?;
         let early_events = self.early_events.then(|| hca.subscribers.subscribe()).transpose()?;
         let (events, interrupt) = EventQueue::start(&hca, !self.intx)?;
-        let agents =
-            Agents::start(&hca, SmaSettings { with_manager: self.subnet_manager, description })?;
+        let settings = SmaSettings { with_manager: self.subnet_manager, description };
+        let agents = Agents::start(&hca, settings, capture)?;
         let ports = agents.gsi_handles();
         let guard = ServiceGuard::start(&hca, events, agents, self.service_cpu)?;
         let (device, simulated) = match backing {
@@ -446,7 +485,7 @@ mod tests {
             let fabric = Fabric::builder().card(Model::Tavor).stepped().build().unwrap();
             let card = Arc::new(Simulated::open(&fabric.card(0).unwrap()).unwrap());
             let device = OpenOptions::new()
-                .start(card, Backing::Simulator("sim".into()), Some(node))
+                .start(card, Backing::Simulator("sim".into()), Some(node), None)
                 .unwrap();
             assert_eq!(device.info().numa_node, Some(node));
             let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();

@@ -5,6 +5,7 @@
 pub mod arp;
 pub mod channel;
 pub mod cm;
+pub mod erf;
 pub mod header;
 pub mod mad;
 pub mod notice;

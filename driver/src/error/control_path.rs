@@ -92,6 +92,15 @@ pub enum Error {
         #[source]
         cause: io::Error,
     },
+    /// The file of [`OpenOptions::pcap`](crate::OpenOptions::pcap) cannot be used. The error's kind
+    /// is [`ErrorKind::InUse`] if another card is writing to it.
+    #[error("cannot capture to {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Capture {
+        path: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
     /// Memory could not be pinned, often because of the locked-memory limit. `memlock_limit` is
     /// that limit in bytes.
     #[error("cannot pin {bytes} bytes for the card: {cause}{}", pin_hint(*memlock_limit, cause))]

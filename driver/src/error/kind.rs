@@ -95,7 +95,10 @@ impl Error {
             }
             Self::Exhausted { .. } | Self::NoCompletionRoom { .. } => ErrorKind::Exhausted,
             Self::PoolEmpty(_) => ErrorKind::Full,
-            Self::System { .. } | Self::Pin { .. } => ErrorKind::System,
+            Self::Capture { cause, .. } if cause.kind() == io::ErrorKind::ResourceBusy => {
+                ErrorKind::InUse
+            }
+            Self::System { .. } | Self::Pin { .. } | Self::Capture { .. } => ErrorKind::System,
             Self::Command(error) if error.failure.is_fatal() => ErrorKind::DeviceFailed,
             Self::DeviceFailed(_) => ErrorKind::DeviceFailed,
             Self::ResetFailed { .. }
@@ -204,6 +207,7 @@ impl From<Error> for io::Error {
             (
                 Error::System { cause, .. }
                 | Error::Pin { cause, .. }
+                | Error::Capture { cause, .. }
                 | Error::NoServer { cause, .. }
                 | Error::NoSwitch { cause, .. },
                 _,

@@ -30,7 +30,7 @@ pub use self::qp1::status::{
 };
 use crate::error::{Error, Result};
 use crate::hca::{Hca, MttPages};
-use crate::verbs::{Context, Port, ProtectionDomain, Qp0};
+use crate::verbs::{Capture, Context, Port, ProtectionDomain, Qp0};
 
 const RETRY_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// How long a closing card waits for the next answer to a DREQ. In this time each DREQ is sent at
@@ -69,8 +69,11 @@ struct ServedPort {
 
 impl Agents {
     /// Takes QP0 and QP1 over from firmware with CONF_SPECIAL_QP, and brings up each port's link.
-    pub fn start(hca: &Arc<Hca>, settings: SmaSettings) -> Result<Self> {
+    pub fn start(hca: &Arc<Hca>, settings: SmaSettings, capture: Option<Capture>) -> Result<Self> {
         let context = Context::new(hca, None, Arc::default());
+        if let Some(capture) = capture {
+            context.capture.get_or_init(|| capture);
+        }
         let domain = ProtectionDomain::new(&context, MttPages::Smallest)?;
         let mut agents = Self { ports: Vec::new(), linger: None, hca: Arc::clone(hca) };
         hca.claim_special_qps()?;
@@ -110,9 +113,13 @@ impl Agents {
         linger.deadline.checked_sub(now).filter(|left| !left.is_zero())
     }
 
-    /// Ends every wait for a connection, a path or a join, after the card has failed.
+    /// Ends every wait for a connection, a path or a join, after the card has failed. It also ends
+    /// the capture, whose file the card's next open may want.
     pub fn handle_device_failure(&self) {
         self.ports.iter().for_each(|served| _ = served.gsi.serve(Gsi::handle_device_failure));
+        if let Some(capture) = self.ports.first().and_then(|it| it.port.context.capture.get()) {
+            capture.finish();
+        }
     }
 }
 

@@ -1,9 +1,9 @@
 //! The state that all handles of one open card share.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
+use std::sync::{Arc, OnceLock};
 
-use super::Inventory;
+use super::{Capture, Inventory};
 use crate::hca::{Counted, HandleKind, Hca};
 
 /// An open card, as every handle refers to it. The card closes when the last handle has gone.
@@ -16,6 +16,8 @@ pub(crate) struct Context {
     pub(super) inventory: Arc<Inventory>,
     /// The P_Key that the application has chosen for each port with `Port::set_partition`, or 0.
     pub(super) chosen_pkeys: [AtomicU16; 2],
+    /// Set only in the context of the service loop's own handles, and only for `OpenOptions::pcap`.
+    pub capture: OnceLock<Capture>,
 }
 
 /// What the layers above this one keep for an open card.
@@ -41,6 +43,7 @@ impl Context {
             hca: Arc::clone(hca),
             inventory,
             chosen_pkeys: Default::default(),
+            capture: OnceLock::new(),
         })
     }
 

@@ -62,6 +62,6 @@ pub use self::qp::{
 };
 pub use self::receiving::{AnyReceiveQueue, ReceiveBatch};
 pub use self::request::Request;
-pub(crate) use self::special::{MadAddress, MadQp, Qp0, ReceivedSmp};
+pub(crate) use self::special::{Capture, MadAddress, MadQp, Qp0, ReceivedSmp, Tap, UdHeaders};
 pub use self::srq::SharedReceiveQueue;
 pub use self::transport::{Connected, Rc, Transport, Uc, Ud};

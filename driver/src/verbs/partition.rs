@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 
 /// A copy of a port's P_Key table at one moment, with the partition that the application has
 /// chosen.
+#[derive(Clone)]
 pub struct PkeyTable {
     port: u8,
     pkeys: Vec<u16>,

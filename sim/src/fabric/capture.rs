@@ -5,12 +5,10 @@ use std::io::{self, BufWriter};
 use std::path::Path;
 use std::time::Duration;
 
+use mthca_abi::wire::erf::ErfHeader;
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
-
-const ERF_HEADER_SIZE: usize = 16;
-const ERF_INFINIBAND: u8 = 21;
-const ERF_VARYING_LENGTH: u8 = 1 << 2;
+use zerocopy::IntoBytes;
 
 pub(super) struct Capture {
     writer: PcapWriter<BufWriter<File>>,
@@ -38,18 +36,10 @@ impl Capture {
     }
 
     fn write(&mut self, time: Duration, sender: usize, packet: &[u8]) -> io::Result<()> {
-        let fixed_point_time = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
-        let len = ERF_HEADER_SIZE + packet.len();
-        let record = [
-            &fixed_point_time.to_le_bytes()[..],
-            &[ERF_INFINIBAND, ERF_VARYING_LENGTH | (sender % 4) as u8],
-            &(len as u16).to_be_bytes(),
-            &[0; 2], // Records lost.
-            &(packet.len() as u16).to_be_bytes(),
-            packet,
-        ];
         let record =
-            PcapPacket::new(time, len as u32, record.concat()).map_err(io::Error::other)?;
+            [ErfHeader::infiniband(time, sender, packet.len()).as_bytes(), packet].concat();
+        let record =
+            PcapPacket::new(time, record.len() as u32, record).map_err(io::Error::other)?;
         self.writer.write_packet(&record).map(drop).map_err(io::Error::other)
     }
 

@@ -15,6 +15,7 @@ use mthca_abi::wire::arp::{self, ArpAddress, ArpFrame};
 use mthca_abi::wire::sa::McMemberRec;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::arp_capture::ArpTap;
 use super::mad_agent::MadAgent;
 use super::management_info::ManagementInfo;
 use super::multicast::{self, Memberships};
@@ -255,7 +256,10 @@ impl Arp {
         let frame = ArpFrame::new(arp::REQUEST, qp.sender_address(self.address, port), target);
         let broadcast = qp.broadcast_ah.group(qp.record.qkey.get());
         // If the send queue is full, the request is lost, as it might be on the fabric.
-        let _ = qp.tx.send_to(Inline(frame.as_bytes()), broadcast, 0);
+        let is_sent = qp.tx.send_to(Inline(frame.as_bytes()), broadcast, 0).is_ok();
+        if let Some(tap) = qp.tap(port).filter(|_| is_sent) {
+            tap.broadcast(frame.as_bytes());
+        }
     }
 
     /// Polls at most one CQ's worth of completions, and asks the service loop to run again if more
@@ -276,6 +280,9 @@ impl Arp {
             };
             let Some(buffer) = completion.into_buffer() else { continue };
             let is_arp = buffer.starts_with(&arp::ETHERTYPE_ARP.to_be_bytes());
+            if let Some(tap) = qp.tap(port).filter(|_| is_arp) {
+                tap.received(&sender, &buffer);
+            }
             let frame = ArpFrame::read_from_prefix(&buffer).ok().map(|(frame, _)| frame);
             qp.rx.post(buffer, 0)?;
             match frame.filter(ArpFrame::is_well_formed) {
@@ -315,7 +322,10 @@ impl Arp {
         };
         let reply = ArpFrame::new(arp::REPLY, qp.sender_address(self.address, port), frame.sender);
         let requester = reply_ah.recipient(frame.sender.qpn.value(), qp.record.qkey.get());
-        let _ = qp.tx.send_to(Inline(reply.as_bytes()), requester, 0);
+        let is_sent = qp.tx.send_to(Inline(reply.as_bytes()), requester, 0).is_ok();
+        if let Some(tap) = qp.tap(port).filter(|_| is_sent) {
+            tap.reply(sender, frame.sender.qpn.value(), reply.as_bytes());
+        }
     }
 }
 
@@ -353,6 +363,12 @@ impl ArpQp {
         rx.attach(record.mgid.into())?;
         let broadcast_ah = pd.address_handle(port.handle(), &multicast::path_of(&record))?;
         Ok(Self { tx, rx, cq, _pool: pool, broadcast_ah, record, pkey_index })
+    }
+
+    /// `None` unless the card has a capture.
+    fn tap<'a>(&self, port: &'a PortCache) -> Option<ArpTap<'a>> {
+        let (group, qpn, pkey_index) = (self.record, self.tx.queue_pair(), self.pkey_index);
+        Some(ArpTap { tap: port.handle().tap()?, port, group, qpn, pkey_index })
     }
 
     /// The sender's fields of our frames: the IPoIB hardware address (QPN and GID), and `ip`.

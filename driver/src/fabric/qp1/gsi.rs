@@ -152,6 +152,7 @@ impl Gsi {
             services: self.cm.services.count(),
             groups: self.multicast.count(),
             queries: self.mads.transaction_count(),
+            capture_drops: self.port.handle().tap().map_or(0, |tap| tap.drops()),
             ..self.mads.counters()
         }
     }

@@ -25,6 +25,9 @@ pub struct ManagementInfo {
     pub unsupported: u64,
     /// Connection requests that were rejected because the listener's backlog was full.
     pub over_backlog: u64,
+    /// Packets that are missing from the [capture](crate::OpenOptions::pcap), because its disk was
+    /// full or slow, or its FIFO was not read.
+    pub capture_drops: u64,
     /// Connections at present, including those being made and those that ended in the last 10 s.
     pub connections: usize,
     /// Listeners and advertised datagram services at present.

@@ -14,6 +14,7 @@
 //! | `mads` | [`MadAgent`](mad_agent::MadAgent) | Sending MADs, receiving responses, and counting both |
 
 pub mod arp;
+mod arp_capture;
 pub mod cm;
 pub mod gsi;
 pub mod gsi_handle;

@@ -47,6 +47,9 @@ impl PortCache {
         // `Port::set_partition` records its choice in the application's context. `handle` belongs
         // to the driver's own context, so the choice has to be carried over.
         partitions.chosen = self.partitions.chosen;
+        if let Some(tap) = self.handle.tap() {
+            tap.set_addresses(&info, &partitions);
+        }
         (self.info, self.partitions) = (info, partitions);
         Ok(())
     }

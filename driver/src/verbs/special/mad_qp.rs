@@ -7,13 +7,11 @@
 use mthca_abi::card::Number;
 use mthca_abi::card::cq::CqeSource;
 use mthca_abi::card::wqe::{DataSegment, MlxFlags, MlxSegment, WqeOpcode};
-use mthca_abi::wire::header::{
-    Bth, BthOpcode, BthOperation, BthSequence, Deth, Grh, ICRC_SIZE, Lnh, Lrh, LrhRoute, LrhSource,
-    PERMISSIVE_LID, VL15,
-};
+use mthca_abi::wire::header::{DEFAULT_PKEY, Grh, ICRC_SIZE, PERMISSIVE_LID, VL15};
 use mthca_abi::wire::mad::{MAD_SIZE, Mad, QP1_QKEY};
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
+use super::UdHeaders;
 use crate::error::{Error, Result, WorkError};
 use crate::hca::{QpChanges, QpNumber, SpecialQpType, Transition};
 use crate::ring::completion::{PolledRequest, RequestOutcome};
@@ -37,6 +35,7 @@ pub struct MadQp {
     which: SpecialQpType,
     cq: CompletionQueue,
     pool: BufferPool,
+    port: Port,
 }
 
 /// Where a MAD came from, which is also where its answer goes.
@@ -85,7 +84,7 @@ impl MadQp {
             qp.receive.post(pool.take()?, 0)?;
         }
         qp.send.shared.state_machine().run(Transition::Init2Rtr)?;
-        Ok(Self { qp, which, cq, pool })
+        Ok(Self { qp, which, cq, pool, port: port.clone() })
     }
 
     /// Takes the QP from RTR to RTS, with a starting PSN of 0.
@@ -157,6 +156,7 @@ impl MadQp {
                 },
                 grh: arrival.has_grh().then_some(grh),
             };
+            self.capture_received(&from, mad);
             // A datagram that is not exactly one MAD is dropped, as in iPXE's
             // `ib_mi_complete_recv`. Linux's receives have room for just a GRH and a MAD, so the
             // card's byte count cannot include anything more, such as the CRC.
@@ -180,7 +180,8 @@ impl MadQp {
         };
         let psn = self.qp.psn;
         self.qp.psn = (psn + 1) & Number::MASK;
-        let headers = build_headers(self.which, to, pkey, psn);
+        let fields = headers_to(self.which, to, pkey, psn);
+        let headers = fields.encode(MAD_SIZE);
         buffer.set_contents(&[&headers, mad.as_bytes()].concat())?;
 
         let flags = MlxFlags::new()
@@ -199,7 +200,30 @@ impl MadQp {
             wqe.push_inline(&[0; ICRC_SIZE]);
             Posted::Owned(Summary::new(CompletionKind::Send, 0, 0), buffer.into())
         });
+        if let Some(tap) = self.port.tap() {
+            tap.sent(fields, mad.as_bytes());
+        }
         Ok(true)
+    }
+
+    /// Records a received datagram, if the card has a capture. A completion has no PSN.
+    fn capture_received(&self, from: &MadAddress, payload: &[u8]) {
+        let Some(tap) = self.port.tap() else { return };
+        let pkey = match self.which {
+            SpecialQpType::Smi => DEFAULT_PKEY,
+            SpecialQpType::Gsi => tap.pkey(from.pkey_index),
+        };
+        // The packet had the headers of an answer to it, with the two ends exchanged.
+        let answer = headers_to(self.which, from, pkey, 0);
+        let headers = UdHeaders {
+            slid: answer.dlid,
+            dlid: answer.slid,
+            src_qpn: answer.dest_qpn,
+            dest_qpn: answer.src_qpn,
+            grh: from.grh,
+            ..answer
+        };
+        tap.received(headers, payload);
     }
 
     /// Resumes the send queue if the failed request has stopped it. Fails if the QP is in any other
@@ -216,42 +240,25 @@ impl MadQp {
     }
 }
 
-/// The LRH, the GRH if there is one, the BTH and the DETH of a MAD's packet.
-fn build_headers(which: SpecialQpType, to: &MadAddress, pkey: u16, psn: u32) -> Vec<u8> {
+/// The headers of a MAD's packet.
+fn headers_to(which: SpecialQpType, to: &MadAddress, pkey: u16, psn: u32) -> UdHeaders {
     // The card replaces the VL of a QP1 packet with the one that its SL maps to. Only a packet that
     // the card loops back keeps the VL given here (illumos's `tavor_wqe_mlx_build`).
     let (vl, src_qpn, qkey) = match which {
         SpecialQpType::Smi => (VL15, 0, 0),
         SpecialQpType::Gsi => (0, 1, QP1_QKEY),
     };
-    let transport_len = size_of::<Bth>() + size_of::<Deth>() + MAD_SIZE + ICRC_SIZE;
     let grh = to.grh.map(|theirs| Grh {
-        payload_length: (transport_len as u16).into(),
         hop_limit: u8::MAX,
         sgid: theirs.dgid,
         dgid: theirs.sgid,
         ..theirs
     });
-    let grh = grh.as_slice().as_bytes();
-    let lrh = Lrh {
-        route: LrhRoute::new()
-            .with_vl(vl)
-            .with_sl(to.route.sl())
-            .with_lnh(if grh.is_empty() { Lnh::IbaLocal } else { Lnh::IbaGlobal })
-            .with_dlid(to.route.rlid()),
-        source: LrhSource::new()
-            .with_packet_length(((size_of::<Lrh>() + grh.len() + transport_len) / 4) as u16)
-            .with_slid(match to.route.rlid() {
-                PERMISSIVE_LID => PERMISSIVE_LID,
-                // The card fills in the rest of the port's LID (`wqe_segment_ctrl_mlx.slr`).
-                _ => to.route.ml_path().into(),
-            }),
+    let (sl, dlid) = (to.route.sl(), to.route.rlid());
+    let slid = match dlid {
+        PERMISSIVE_LID => PERMISSIVE_LID,
+        // The card fills in the rest of the port's LID (`wqe_segment_ctrl_mlx.slr`).
+        _ => to.route.ml_path().into(),
     };
-    let bth = Bth {
-        operation: BthOperation::new().with_opcode(BthOpcode::UdSendOnly).with_pkey(pkey),
-        dest_qpn: Number::of(to.qpn),
-        sequence: BthSequence::new().with_psn(psn),
-    };
-    let deth = Deth { qkey: qkey.into(), src_qpn: Number::of(src_qpn) };
-    [lrh.as_bytes(), grh, bth.as_bytes(), deth.as_bytes()].concat()
+    UdHeaders { vl, sl, slid, dlid, grh, pkey, dest_qpn: to.qpn, psn, qkey, src_qpn }
 }

@@ -1,6 +1,7 @@
 //! The protocols on QP1, against a network that loses, repeats and forges packets.
 
 mod agent;
+mod capture;
 mod counters;
 mod deadlines;
 mod handshake;
