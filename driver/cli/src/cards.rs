@@ -1,7 +1,7 @@
-//! The `--device` and `--intx` flags, and opening and closing the cards that they name.
+//! The `--device`, `--intx` and `--pcap` flags, and opening and closing the cards that they name.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use mthca::host::PciAddress;
@@ -22,6 +22,10 @@ pub struct DeviceArgs {
     /// Use the INTx interrupt line even if MSI-X would work
     #[arg(long)]
     intx: bool,
+    /// Record packets for Wireshark: all of those between sim[:MODEL] cards, or else the card's
+    /// management packets and ARP. A second card's file has -2 before its extension
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
 }
 
 /// A value of `--device`.
@@ -78,7 +82,7 @@ impl DeviceSpec {
     /// Opens only this card. If it is simulated in this process, it has no cable.
     pub fn open_alone(&self, options: &OpenOptions) -> Result<OpenCards> {
         match self {
-            Self::Pci(_) | Self::Served(_) => OpenCards::open_external(&[self], options),
+            Self::Pci(_) | Self::Served(_) => OpenCards::open_external(&[self], options, None),
             Self::Simulated(model) => OpenCards::simulate(&[*model], options, None),
         }
     }
@@ -103,43 +107,44 @@ impl DeviceArgs {
         matches!(self.specs[..], [DeviceSpec::Pci(_) | DeviceSpec::Served(_)])
     }
 
-    pub fn open(&self, options: OpenOptions, pcap: Option<&Path>) -> Result<OpenCards> {
-        let options = &options.intx(self.intx);
-        match (&self.specs[..], pcap) {
-            (&[DeviceSpec::Simulated(model)], _) => OpenCards::simulate(&[model; 2], options, pcap),
-            (&[DeviceSpec::Simulated(a), DeviceSpec::Simulated(b)], _) => {
+    pub fn open(&self, options: OpenOptions) -> Result<OpenCards> {
+        let (options, pcap) = (&options.intx(self.intx), self.pcap.as_deref());
+        match &self.specs[..] {
+            &[DeviceSpec::Simulated(model)] => OpenCards::simulate(&[model; 2], options, pcap),
+            &[DeviceSpec::Simulated(a), DeviceSpec::Simulated(b)] => {
                 OpenCards::simulate(&[a, b], options, pcap)
             }
-            ([_, _, _, ..], _) => Err("--device can be given at most twice".into()),
-            ([DeviceSpec::Served(_), ..], Some(_)) => {
-                Err("give --pcap to `mthca sim`, which has the cables".into())
+            [_, _, _, ..] => Err("--device can be given at most twice".into()),
+            [a @ (DeviceSpec::Pci(_) | DeviceSpec::Served(_))] => {
+                OpenCards::open_external(&[a], options, pcap)
             }
-            (_, Some(_)) => {
-                Err("--pcap needs simulated cards: a real card shows no packets".into())
+            [a @ DeviceSpec::Pci(_), b @ DeviceSpec::Pci(_)]
+            | [a @ DeviceSpec::Served(_), b @ DeviceSpec::Served(_)] => {
+                OpenCards::open_external(&[a, b], options, pcap)
             }
-            ([a @ (DeviceSpec::Pci(_) | DeviceSpec::Served(_))], None) => {
-                OpenCards::open_external(&[a], options)
+            [DeviceSpec::Served(_), DeviceSpec::Simulated(_)]
+            | [DeviceSpec::Simulated(_), DeviceSpec::Served(_)] => {
+                Err("a card of `mthca sim` cannot be cabled to sim[:MODEL]".into())
             }
-            (
-                [a @ DeviceSpec::Pci(_), b @ DeviceSpec::Pci(_)]
-                | [a @ DeviceSpec::Served(_), b @ DeviceSpec::Served(_)],
-                None,
-            ) => OpenCards::open_external(&[a, b], options),
-            (
-                [DeviceSpec::Served(_), DeviceSpec::Simulated(_)]
-                | [DeviceSpec::Simulated(_), DeviceSpec::Served(_)],
-                None,
-            ) => Err("a card of `mthca sim` cannot be cabled to sim[:MODEL]".into()),
             _ => Err("a real card cannot be cabled to a simulated one".into()),
         }
     }
 }
 
 impl OpenCards {
-    fn open_external(specs: &[&DeviceSpec], options: &OpenOptions) -> Result<Self> {
+    fn open_external(
+        specs: &[&DeviceSpec],
+        options: &OpenOptions,
+        pcap: Option<&Path>,
+    ) -> Result<Self> {
         signal::catch()?;
         let names: Vec<String> = specs.iter().map(ToString::to_string).collect();
-        let devices = specs.iter().map(|spec| spec.open(options)).collect::<Result<_>>()?;
+        let open = |(index, spec): (usize, &&DeviceSpec)| match pcap {
+            None => spec.open(options),
+            Some(path) if index == 0 => spec.open(&options.clone().pcap(path)),
+            Some(path) => spec.open(&options.clone().pcap(second_capture(path))),
+        };
+        let devices = specs.iter().enumerate().map(open).collect::<Result<_>>()?;
         Ok(Self { devices, names, fabric: None })
     }
 
@@ -179,4 +184,11 @@ impl OpenCards {
             None => Ok(()),
         }
     }
+}
+
+/// The second card's capture, such as `run-2.pcap` beside the first card's `run.pcap`.
+fn second_capture(first: &Path) -> PathBuf {
+    let mut name = first.file_stem().unwrap_or_default().to_owned();
+    name.push("-2");
+    first.with_file_name(name).with_added_extension(first.extension().unwrap_or_default())
 }

@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let cards = args.cards.open(OpenOptions::new(), None)?;
+    let cards = args.cards.open(OpenOptions::new())?;
     let described = cards.names.iter().zip(&cards.devices).map(|(name, card)| describe(name, card));
     let described: Vec<Value> = described.collect::<Result<_>>()?;
     let (heading, simulated) = (cards.heading(), cards.are_simulated());

@@ -26,7 +26,7 @@ impl Monitor<'_> {
         json: bool,
         watch: impl FnOnce(Monitor<'_>) -> Result<()>,
     ) -> Result<()> {
-        let cards = selection.open(options.early_events(true), None)?;
+        let cards = selection.open(options.early_events(true))?;
         let streams = cards.devices.iter().map(Device::events).collect::<mthca::Result<_>>()?;
         if !json {
             writeln!(io::stdout(), "{}", cards.heading())?;

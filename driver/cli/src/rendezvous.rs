@@ -2,7 +2,6 @@
 //! disconnect.
 
 use std::net::{AddrParseError, Ipv4Addr, SocketAddrV4};
-use std::path::Path;
 use std::time::Duration;
 
 use clap::value_parser;
@@ -85,12 +84,12 @@ impl RendezvousArgs {
         Duration::from_secs(self.timeout.into())
     }
 
-    pub fn open(&self, cards: &DeviceArgs, pcap: Option<&Path>) -> Result<OpenCards> {
+    pub fn open(&self, cards: &DeviceArgs) -> Result<OpenCards> {
         let has_role = self.listen || self.connect.is_some();
         if cards.is_one_external_card() && !(has_role && self.ip.is_some()) {
             return Err("one card needs --ip LOCAL, and either --listen or --connect ADDR".into());
         }
-        cards.open(OpenOptions::new().subnet_manager(!self.no_subnet_manager), pcap)
+        cards.open(OpenOptions::new().subnet_manager(!self.no_subnet_manager))
     }
 
     /// Activates the ports and gives them their addresses. The flags describe the first card, and a

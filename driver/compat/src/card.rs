@@ -1,17 +1,19 @@
 //! The process's one card. Opening a card resets it, so it stays open until the process ends, and
 //! every context shares it.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, process};
 
-use mthca::{Device, OpenOptions, Port, PortState};
+use mthca::{Device, Error, ErrorKind, OpenOptions, Port, PortState};
 
 use crate::async_events::Router;
 use crate::errors::{ErrnoResult, errno_of, remark};
 use crate::export::Errno;
 
 const DEVICE_VARIABLE: &str = "MTHCA_DEVICE";
+const PCAP_VARIABLE: &str = "MTHCA_PCAP";
 const PORT_WAIT_VARIABLE: &str = "MTHCA_PORT_WAIT";
 const SUBNET_MANAGER_VARIABLE: &str = "MTHCA_SUBNET_MANAGER";
 const DEFAULT_PORT_WAIT: Duration = Duration::from_secs(15);
@@ -86,7 +88,7 @@ impl Card {
             .queue_pairs(QUEUES)
             .completion_queues(QUEUES)
             .memory_regions(MEMORY_KEYS);
-        let device = options.open(&name).map_err(|error| {
+        let device = open_capturing(options, &name).map_err(|error| {
             remark(format!("cannot open {name}: {error}"));
             errno_of(&error)
         })?;
@@ -99,6 +101,29 @@ impl Card {
         let router = Router::start(device.events().errno()?);
         Ok(Self { device, router, switch: None, owner: process::id() })
     }
+}
+
+/// Opens the card, with the capture that the environment asks for. All the processes of a job have
+/// the same environment, so one that finds the file in use takes a name of its own.
+fn open_capturing(options: OpenOptions, name: &str) -> mthca::Result<Device> {
+    let Some(path) = env::var_os(PCAP_VARIABLE).filter(|path| !path.is_empty()) else {
+        return options.open(name);
+    };
+    match options.clone().pcap(&path).open(name) {
+        Err(error @ Error::Capture { .. }) if error.kind() == ErrorKind::InUse => {
+            let own = with_process_id(path.as_ref());
+            remark(format!("{error}; this process captures to {}", own.display()));
+            options.pcap(own).open(name)
+        }
+        opened => opened,
+    }
+}
+
+/// `run-1234.pcap` for `run.pcap`.
+fn with_process_id(path: &Path) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(format!("-{}", process::id()));
+    path.with_file_name(name).with_added_extension(path.extension().unwrap_or_default())
 }
 
 /// Programs expect a port to be active already, as the kernel's driver brings it up at boot. If none

@@ -37,9 +37,10 @@ impl<T> ErrnoResult<T> for Result<T, PostError> {
 
 pub(crate) fn errno_of(error: &Error) -> Errno {
     match (error, error.kind()) {
-        (Error::System { cause, .. } | Error::Pin { cause, .. }, _) => {
-            Errno::from_io_error(cause).unwrap_or(Errno::IO)
-        }
+        (
+            Error::System { cause, .. } | Error::Pin { cause, .. } | Error::Capture { cause, .. },
+            _,
+        ) => Errno::from_io_error(cause).unwrap_or(Errno::IO),
         (Error::Command(command), ErrorKind::Card) => match command.failure {
             CommandFailure::Status(status) => errno_of_status(Status(status)),
             _ => Errno::IO,

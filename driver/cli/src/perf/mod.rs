@@ -70,7 +70,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let plans = args.plans()?;
-    let cards = args.rendezvous.open(&args.cards, None)?;
+    let cards = args.rendezvous.open(&args.cards)?;
     let mut report = PerfReport::new(&cards, args.rendezvous.role(), args.operation, args.json);
     let outcome = args.perform(&cards.devices, &plans, &mut report);
     let json = report.finish();

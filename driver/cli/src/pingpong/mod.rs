@@ -6,7 +6,6 @@ mod exchange;
 mod queues;
 mod report;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use mthca::{Device, Mtu, OpenOptions};
@@ -56,9 +55,6 @@ pub struct Args {
     /// Leave it to another subnet manager to activate the port
     #[arg(long)]
     no_subnet_manager: bool,
-    /// Write the packets of simulated cards to a file that Wireshark opens
-    #[arg(long, value_name = "FILE")]
-    pcap: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -84,9 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
         None
     };
 
-    let cards = args
-        .cards
-        .open(OpenOptions::new().subnet_manager(!args.no_subnet_manager), args.pcap.as_deref())?;
+    let cards = args.cards.open(OpenOptions::new().subnet_manager(!args.no_subnet_manager))?;
     let role = tcp.as_ref().map_or(Role::Client, TcpExchange::role);
     let mut report = PingpongReport::new(&cards, role, args.transport, size, args.iters)?;
     let outcome = match tcp {

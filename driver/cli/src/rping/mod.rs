@@ -4,7 +4,6 @@ mod protocol;
 
 use std::io::{self, Write};
 use std::net::SocketAddrV4;
-use std::path::PathBuf;
 
 use clap::value_parser;
 use mthca::Device;
@@ -34,16 +33,13 @@ pub struct Args {
     /// Bytes in each ping, or for a server the most that it accepts [default: 64, or 65535]
     #[arg(long, value_name = "BYTES", value_parser = value_parser!(u16).range(1..))]
     size: Option<u16>,
-    /// Write the packets of simulated cards to a file that Wireshark opens
-    #[arg(long, value_name = "FILE")]
-    pcap: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let cards = args.rendezvous.open(&args.cards, args.pcap.as_deref())?;
+    let cards = args.rendezvous.open(&args.cards)?;
     let report = args.exchange(&cards.devices).map(|totals| args.report(&cards, &totals));
     // A violation of the simulator's rules would explain any other failure, so it is reported
     // first.

@@ -25,6 +25,8 @@ use crate::{Result, refuse_usage};
 const DEVICE_VARIABLE: &str = "MTHCA_DEVICE";
 /// The environment variable that gives the port its address, for librdmacm.
 const IP_VARIABLE: &str = "MTHCA_IP";
+/// The environment variable that names the file in which the library captures its card's packets.
+const PCAP_VARIABLE: &str = "MTHCA_PCAP";
 /// How often the switch is asked for violations.
 const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the switch outlasts the program, if processes in the background still have cards. A
@@ -39,6 +41,7 @@ const GRACE: Duration = Duration::from_secs(2);
   mthca run --model tavor --lose 1% --pcap run.pcap -- ./my-tests
   mthca run --device 03:00.0 -- ib_write_bw                   on a real card
   mthca run --device 03:00.0 --ip 192.0.2.1 -- rping -s       with an address for librdmacm
+  mthca run --device 03:00.0 --pcap cm.pcap -- ./my-client    recording its management packets
 
 Without --device, each process that opens a device gets a simulated card of its own, on a switch
 that lasts as long as the program. MTHCA_LIBRARY names libmthca_compat.so, in place of the one
@@ -108,6 +111,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut command = Command::new(&args.program[0]);
     command.args(&args.program[1..]).env(DEVICE_VARIABLE, device);
     command.envs(args.ip.map(|ip| (IP_VARIABLE, ip.to_string())));
+    if let (None, Some(pcap)) = (&switch, &args.switch.pcap) {
+        // The program may change its directory before it opens the card.
+        command.env(PCAP_VARIABLE, path::absolute(pcap)?);
+    }
     folder.put_first_for(&mut command);
     mpi::set_defaults(&mut command, folder.path(), is_simulated)?;
     let mut child = match program::start(&mut command, &mut signals) {
@@ -148,7 +155,7 @@ impl Args {
         if let DeviceSpec::Simulated(model) = spec {
             return Err(format!("for simulated cards, give --model {model} and no {source}"));
         }
-        if let Some(option) = self.switch.given().next() {
+        if let Some(option) = self.switch.given().find(|&option| option != "--pcap") {
             return Err(format!(
                 "{option} applies to the switch that `mthca run` starts, but {source} names {text}"
             ));

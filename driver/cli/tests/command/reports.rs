@@ -171,7 +171,10 @@ fn mistakes_are_errors_that_name_the_cause() {
         ("info --device sim:connectx", "sinai"),
         ("info --device sim --device ffffffff:ff:1f.7", "cannot be cabled"),
         ("info --device sim --device sim --device sim", "at most twice"),
-        ("pingpong --device ffffffff:ff:1f.7 --pcap x 127.0.0.1", "--pcap needs simulated cards"),
+        (
+            "pingpong --device ffffffff:ff:1f.7 --pcap /dev/null/x 127.0.0.1",
+            "cannot capture to /dev/null/x",
+        ),
         ("pingpong --pcap /dev/null/x", "cannot create /dev/null/x"),
         ("pingpong --size 2147483648", "beyond the limit of 2147483647"),
         ("pingpong --transport ud --size 2049", "2049 bytes is beyond the port's MTU of 2048"),

@@ -70,6 +70,15 @@ fn each_process_gets_a_card_and_a_server_in_the_background_may_finish() {
 }
 
 #[test]
+fn with_a_named_card_the_library_is_told_where_to_capture() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.shell("--device 03:00.0 --pcap cm.pcap", "echo $MTHCA_PCAP");
+    let folder = sandbox.folder.path().canonicalize().unwrap();
+    let Exit { status, stdout, .. } = end(command.current_dir(&folder));
+    assert_eq!((status, stdout), (Some(0), format!("{}/cm.pcap\n", folder.display())));
+}
+
+#[test]
 fn the_program_finds_the_library_first_in_a_private_directory_and_keeps_its_input() {
     let script = r#"
         first=${LD_LIBRARY_PATH%%:*}

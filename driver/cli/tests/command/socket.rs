@@ -67,6 +67,25 @@ fn two_processes_play_pingpong_on_every_model() {
 }
 
 #[test]
+fn each_of_two_cards_gets_a_capture_that_outlives_a_killed_process() {
+    let (simulator, folder) = (Simulator::start(Model::Sinai), tempfile::tempdir().unwrap());
+    let [first, second] = ["sm.x.pcap", "sm.x-2.pcap"].map(|name| folder.path().join(name));
+    let command = format!("sm --pcap {} --device {}", first.display(), simulator.cards[0]);
+    let manager = simulator.run(1, &command);
+    // After the file's header, each record of an SMP has a pcap header, an ERF header and a packet.
+    let (header, record) = (24, 16 + 16 + 290);
+    let len = |path| std::fs::metadata(path).map_or(0, |file| file.len());
+    let start = std::time::Instant::now();
+    while len(&first).min(len(&second)) < header + 10 * record {
+        assert!(start.elapsed() < TIMEOUT);
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    manager.signal(Signal::KILL);
+    assert_eq!(manager.end().status, None);
+    assert_eq!([&first, &second].map(|path| (len(path) - header) % record), [0, 0]);
+}
+
+#[test]
 fn two_processes_connect_by_address_on_both_generations() {
     for model in [Model::Tavor, Model::Sinai] {
         let simulator = Simulator::start(model);
@@ -211,7 +230,7 @@ fn a_socket_without_a_card_is_explained() {
     fails(&format!("info --device {address}"), "No such file");
     fails(&format!("info --device {address}{}", "x".repeat(200)), "too long");
     fails(&format!("info --device {address} --device sim"), "cannot be cabled");
-    fails(&format!("rping --device {address} --device {address} --pcap x"), "mthca sim");
+    fails(&format!("sm --device {address} --pcap /dev/null/x"), "cannot capture to /dev/null/x");
 
     let listener = UnixListener::bind(&path).unwrap();
     for (reply, hint) in [(&[b'?'; 16][..], "does not speak vfio-user"), (&[], "has closed")] {
