@@ -159,8 +159,8 @@ impl OpenOptions {
     ///
     /// Each open replaces the file's contents, and each card needs a file of its own. MADs carry
     /// M_Keys and private data, so only the file's owner may read it. It can be read while the card
-    /// runs, and it may be a FIFO. The card never waits for the file: a packet that cannot be written
-    /// is dropped, with a warning for the first, and counted in
+    /// runs, and it may be a FIFO. The card never waits for the file: a packet that cannot be
+    /// written is dropped, with a warning for the first, and counted in
     /// [`ManagementInfo::capture_drops`](crate::ManagementInfo::capture_drops).
     ///
     /// Capture interfaces 0 and 1 are what port 1 sends and receives, and 2 and 3 are port 2's.

@@ -1,4 +1,5 @@
-//! The Extensible Record Format (ERF), in which Wireshark reads InfiniBand packets from a pcap file.
+//! The Extensible Record Format (ERF), in which Wireshark reads InfiniBand packets from a pcap
+//! file.
 
 use core::time::Duration;
 

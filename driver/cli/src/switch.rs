@@ -18,7 +18,8 @@ pub struct SwitchArgs {
     #[arg(long)]
     model: Option<Model>,
 
-    /// Record the packets on the cables, for Wireshark
+    /// Record the packets on the cables, for Wireshark. With `mthca run --device`, record that
+    /// card's management packets and ARP
     #[arg(long, value_name = "FILE")]
     pub pcap: Option<PathBuf>,
 

@@ -59,9 +59,9 @@ impl PortTotals {
 
     /// The CounterSelect mask of the card's counters that should be cleared now.
     ///
-    /// What is counted between a read and a clear is lost, so a 32-bit traffic counter is left until
-    /// it is half full. The other half lasts 4 s on the fastest link, 4X DDR at 2 GB/s. An error
-    /// counter may hold as few as 15, so it is kept empty.
+    /// What is counted between a read and a clear is lost, so a 32-bit traffic counter is left
+    /// until it is half full. The other half lasts 4 s on the fastest link, 4X DDR at 2 GB/s. An
+    /// error counter may hold as few as 15, so it is kept empty.
     fn due_for_clearing(&self) -> u16 {
         let is_due = |&bit: &usize| match COUNTER_MAXIMA[bit] {
             u32::MAX => self.on_card[bit] > HALF_OF_32_BITS,
@@ -169,10 +169,10 @@ impl Hca {
 
     /// Clears those of the card's counters that are due.
     ///
-    /// The Set is that of `perfquery -R LID PORT MASK` (libibmad's `performance_reset_via`). OpenSM's
-    /// `perfmgr_check_overflow` sends the same to keep counters from filling. Firmware only ever gets
-    /// such a Set with a sender's address, from Linux's `mthca_process_mad`, so ours has the address
-    /// of the port's own QP1.
+    /// The Set is that of `perfquery -R LID PORT MASK` (libibmad's `performance_reset_via`).
+    /// OpenSM's `perfmgr_check_overflow` sends the same to keep counters from filling. Firmware
+    /// only ever gets such a Set with a sender's address, from Linux's `mthca_process_mad`, so ours
+    /// has the address of the port's own QP1.
     fn make_room(&self, port: u8, counters: &mut PortTotals) -> Result<()> {
         let select = counters.due_for_clearing();
         if select == 0 {

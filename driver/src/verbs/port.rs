@@ -54,8 +54,8 @@ pub struct PortInfo {
     pub rate_mbps: u32,
 }
 
-/// A port's traffic and error counts since its card was opened. See [`Port::counters`]. Each field is
-/// documented with the name that `perfquery` prints.
+/// A port's traffic and error counts since its card was opened. See [`Port::counters`]. Each field
+/// is documented with the name that `perfquery` prints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "status-socket", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -219,8 +219,8 @@ impl Port {
     /// - The card cannot read and clear in one step, so what a counter gains during that one
     ///   firmware command is lost. A byte counter is cleared once in 8 GiB or more, and an error
     ///   counter after each second in which it has moved.
-    /// - A counter stops if it fills between two reads. The narrowest error counters hold 15. A byte
-    ///   counter fills only if the process is stopped for 3 s or more at full speed.
+    /// - A counter stops if it fills between two reads. The narrowest error counters hold 15. A
+    ///   byte counter fills only if the process is stopped for 3 s or more at full speed.
     /// - If firmware refuses to clear a counter, the counter stops when it is full, and the driver
     ///   logs one warning.
     ///

@@ -1,6 +1,7 @@
 //! The driver's own capture of its packets, judged by the simulator's capture of the same run.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -227,18 +228,14 @@ fn a_fifo_that_nobody_reads_costs_only_packets_and_a_late_reader_learns_how_many
         gsi_counts(&cards.b).capture_drops > 10
     }));
 
-    let mut fifo = File::open(&path).unwrap();
-    let reader = std::thread::spawn(move || {
-        let mut bytes = Vec::new();
-        std::io::copy(&mut fifo, &mut bytes).map(|_| bytes)
-    });
-    wait_for("the queue has room again", || {
-        let before = gsi_counts(&cards.b).capture_drops;
+    // The chunk is larger than the FIFO, so each read ends with a whole record.
+    let (mut fifo, mut chunk, mut bytes) =
+        (File::open(&path).unwrap(), vec![0; 1 << 20], Vec::new());
+    wait_for("the loss counters add up to the drops", || {
         exchange_a_mad(&tool);
-        gsi_counts(&cards.b).capture_drops == before
+        let len = fifo.read(&mut chunk).unwrap();
+        bytes.extend(&chunk[..len]);
+        let lost = records(&bytes).into_iter().map(|(_, lost, _)| u64::from(lost));
+        lost.sum::<u64>() == gsi_counts(&cards.b).capture_drops
     });
-    let dropped = gsi_counts(&cards.b).capture_drops;
-    drop(cards);
-    let records = records(&reader.join().unwrap().unwrap());
-    assert_eq!(records.iter().map(|(_, lost, _)| u64::from(*lost)).sum::<u64>(), dropped);
 }

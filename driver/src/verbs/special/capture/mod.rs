@@ -69,8 +69,8 @@ impl Tap<'_> {
         *lock(self.addresses) = PortAddresses { lid: info.lid, lmc: info.lmc, pkeys };
     }
 
-    /// The port's own P_Key at `index`. A completion does not say whether the sender's was that of a
-    /// full member.
+    /// The port's own P_Key at `index`. A completion does not say whether the sender's was that of
+    /// a full member.
     pub fn pkey(&self, index: u16) -> u16 {
         lock(self.addresses).pkeys.as_ref().map_or(DEFAULT_PKEY, |table| table.pkey(index))
     }
@@ -106,7 +106,8 @@ impl Tap<'_> {
     }
 
     fn record(&self, direction: usize, headers: UdHeaders, payload: &[u8]) {
-        // Only the card sees the CRCs, so they are recorded as zeros. Wireshark does not check them.
+        // Only the card sees the CRCs, so they are recorded as zeros. Wireshark does not check
+        // them.
         let padding = payload.len().next_multiple_of(4) - payload.len();
         let mut packet = headers.encode(payload.len());
         packet.extend(payload);

@@ -61,7 +61,8 @@ struct Output {
     header: Vec<u8>,
     /// The length of the file up to its last whole record.
     len: u64,
-    /// Whether a FIFO has stayed full while the card was closing, so that it is no longer waited for.
+    /// Whether a FIFO has stayed full while the card was closing, so that it is no longer waited
+    /// for.
     is_abandoned: bool,
     shared: Arc<Shared>,
 }
