@@ -225,6 +225,18 @@ impl Entry for Event {
         self.kind()
     }
 
+    fn port(&self) -> Option<u8> {
+        match *self {
+            Self::PortActive { port }
+            | Self::PortDown { port }
+            | Self::LidChanged { port }
+            | Self::PkeysChanged { port }
+            | Self::SubnetManagerChanged { port }
+            | Self::ClientReregister { port } => Some(port),
+            _ => None,
+        }
+    }
+
     fn queue_pair(&self) -> Option<u32> {
         if let Self::QueuePair { number, .. } = *self { Some(number) } else { None }
     }

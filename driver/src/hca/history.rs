@@ -26,6 +26,8 @@ pub struct Incident {
     pub time_ms: u64,
     /// A name for programs, such as `port_down` or `retry_exceeded`.
     pub kind: String,
+    /// The port that it concerns.
+    pub port: Option<u8>,
     /// The queue pair that it concerns.
     pub queue_pair: Option<u32>,
     /// What has happened and why, for people.
@@ -36,6 +38,10 @@ pub struct Incident {
 pub trait Entry: Copy + ToString {
     fn kind(&self) -> &'static str;
     fn queue_pair(&self) -> Option<u32>;
+
+    fn port(&self) -> Option<u8> {
+        None
+    }
 }
 
 #[derive(Clone)]
@@ -84,6 +90,7 @@ impl<T: Entry> Journal<T> {
         let incident = |Numbered { time_ms, entry, .. }: Numbered<T>| Incident {
             time_ms,
             kind: entry.kind().into(),
+            port: entry.port(),
             queue_pair: entry.queue_pair(),
             text: entry.to_string(),
         };
@@ -109,6 +116,7 @@ mod tests {
 
         let History { totals, latest } = journal.into_history();
         assert_eq!(totals, [("disconnected".into(), 100), ("port_down".into(), 1)].into());
+        assert_eq!(latest[22].port, Some(1));
         let expected = (68..90).map(Some).chain([None]).chain((90..100).map(Some));
         assert!(latest.iter().map(|incident| incident.queue_pair).eq(expected));
     }

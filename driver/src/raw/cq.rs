@@ -155,9 +155,11 @@ impl CompletionQueue {
         self.cq.arm(wake);
     }
 
-    /// Makes the queue hold at least `capacity` completions. It must hold no more than that now.
+    /// Makes the queue hold at least `capacity` completions. The ring must hold no more than that
+    /// now. The backlog does not count: it takes no room there, and its requests have left their
+    /// queues, so it can hold more than the program would ever have outstanding under libmthca.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
-        if self.backlog.len() + self.cq.ring.unread_cqes() as usize > capacity as usize {
+        if self.cq.waiting() > capacity {
             return Err(Error::Invalid("a size below the completions that have not been polled"));
         }
         self.cq.resize_or_overcommit(capacity, true)

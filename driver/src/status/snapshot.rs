@@ -46,7 +46,7 @@ pub struct Snapshot {
     /// rates should be worked out from it.
     pub uptime_ms: u64,
     /// Why the card has failed, if it has.
-    pub failure: Option<String>,
+    pub fault: Option<String>,
     /// What is in use, against its limits.
     pub resources: Resources,
     /// The ports.
@@ -149,14 +149,19 @@ impl Observer {
             failed_completions: inventory.failed_completions(),
             events: hca.subscribers.history(),
             // This comes last, as one of the commands above may be the first to find the card dead.
-            failure: hca.stopped().map(|stopped| stopped.fault.to_string()),
+            fault: hca.stopped().map(|stopped| stopped.fault.to_string()),
         }
     }
 }
 
 fn port_status(port: &Port, gsi: &GsiHandle) -> PortStatus {
     let (counters, info) = (port.counters().ok(), port.info().ok());
-    let GsiStatus { ip_address, management, connections, listeners, groups } = gsi.status();
+    let mut status = gsi.status();
+    if port.context.hca.stopped().is_some() {
+        // The connection manager keeps its tables until the handles go, but none of that is live.
+        status = GsiStatus { management: status.management, ..GsiStatus::default() };
+    }
+    let GsiStatus { ip_address, management, connections, listeners, groups } = status;
     let info = info.as_ref();
     PortStatus {
         port: port.number(),

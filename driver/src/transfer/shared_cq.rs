@@ -92,6 +92,13 @@ impl SharedCompletionQueue {
         })
     }
 
+    /// Counts the completions that their channels have not taken yet.
+    pub fn waiting(&self) -> usize {
+        self.with(|State { cq, inboxes, .. }| {
+            cq.waiting() as usize + inboxes.values().map(VecDeque::len).sum::<usize>()
+        })
+    }
+
     pub(super) fn with_cq<R>(&self, call: impl FnOnce(&CompletionQueue) -> R) -> R {
         self.with(|state| call(&state.cq))
     }
@@ -149,6 +156,14 @@ impl State {
 }
 
 impl Inbox {
+    /// Counts this channel's completions, for which it must sort those of all.
+    pub fn waiting(&self) -> usize {
+        self.cq.with(|state| {
+            state.sort(None, |waiters| waiters.wake_later());
+            state.inboxes.get(&self.qpn.value()).map_or(0, VecDeque::len)
+        })
+    }
+
     #[inline(never)]
     pub fn poll(&mut self) -> Result<Option<Completion>, PollError> {
         let Self { qpn, failures_seen, cq } = self;

@@ -55,7 +55,7 @@ pub struct WorkQueueStatus {
     /// How many requests have been posted and not yet polled.
     pub outstanding: u32,
     /// How many requests have been polled since the last reset, modulo 2³².
-    pub completed: u32,
+    pub polled: u32,
     /// The number of the completion queue on which they complete.
     pub completion_queue: u32,
 }
@@ -223,13 +223,8 @@ impl QpRecord {
             service != ServiceType::Ud && queried.state != QpState::Init && queried.dest_qpn != 0
         });
         let work_queue = |depth, slots: &Option<Arc<WqSlots<Posted>>>, completion_queue| {
-            let (completed, outstanding) = slots.as_ref().map_or((0, 0), |slots| slots.progress());
-            WorkQueueStatus {
-                depth,
-                outstanding: outstanding.min(depth),
-                completed,
-                completion_queue,
-            }
+            let (polled, outstanding) = slots.as_ref().map_or((0, 0), |slots| slots.progress());
+            WorkQueueStatus { depth, outstanding: outstanding.min(depth), polled, completion_queue }
         };
         let transport = match service {
             ServiceType::Rc => "rc",

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use mthca::ConnectOptions;
+use mthca::{ConnectOptions, Service};
 use mthca_test_support::handshakes::*;
 use mthca_test_support::*;
 
@@ -36,7 +36,7 @@ fn every_connection_of_many_is_shown() {
 fn a_flapping_link_and_a_crash_are_shown_though_nobody_reads_events() {
     stepped(|fabric| {
         let cards = Cards::open(fabric);
-        let (_a, mut b) = cards.connect();
+        let (_a, (mut b, _connection)) = cards.connect_by_cm();
         b.post_receive(8, 1);
         let downs = || cards.b.snapshot().events.totals.get("port_down").copied().unwrap_or(0);
         let before = downs();
@@ -48,13 +48,14 @@ fn a_flapping_link_and_a_crash_are_shown_though_nobody_reads_events() {
         }
         let snapshot = cards.b.snapshot();
         assert_eq!(downs() - before, 3);
-        assert_eq!((snapshot.ports[0].counters.unwrap().link_downs, snapshot.failure), (3, None));
+        assert_eq!((snapshot.ports[0].counters.unwrap().link_downs, snapshot.fault), (3, None));
 
         card(fabric, 1).raise_fatal_error();
         eventually(&cards.b, || cards.b.snapshot().events.totals.contains_key("device_failed"));
         let snapshot = cards.b.snapshot();
-        assert!(snapshot.failure.unwrap().contains("catastrophic"));
+        assert!(snapshot.fault.unwrap().contains("catastrophic"));
         assert_eq!((snapshot.ports[0].state, snapshot.queue_pairs[0].state), (None, None));
+        assert_eq!(snapshot.ports[0].connections, []);
         assert_eq!(snapshot.queue_pairs[0].receive.outstanding, 1);
     });
 }
@@ -111,19 +112,37 @@ fn a_channel_and_a_stream_show_that_their_peer_does_not_read() {
         let cards = Cards::open(fabric);
         let (mut a, mut b) = cards.channels(|builder| builder);
         let idle = a.channel.occupancy();
-        assert_eq!((idle.transfers, idle.requests, idle.credits), (0, 0, idle.peer_window));
+        assert_eq!((idle.transfers, idle.outstanding, idle.credits), (0, 0, idle.max_credits));
 
-        let count = usize::from(idle.peer_window) + 5;
+        let count = usize::from(idle.max_credits) + 5;
         (0..count).for_each(|_| a.channel.send("unread").detach().unwrap());
         assert!(a.channel.flush().wait(A_WHILE).is_err());
         let full = a.channel.occupancy();
         assert_eq!((full.transfers, full.credits), (5, 0));
+        assert_eq!(b.channel.occupancy().unpolled_completions, usize::from(idle.max_credits));
         b.receive_message();
-        assert_eq!(b.channel.occupancy().unread_messages, usize::from(idle.peer_window) - 1);
+        assert_eq!(b.channel.occupancy().unread_messages, usize::from(idle.max_credits) - 1);
         let (sender, receiver) = a.channel.split();
         assert_eq!(
-            [sender.occupancy(), receiver.occupancy()].map(|it| it.peer_window),
-            [idle.peer_window; 2]
+            [sender.occupancy(), receiver.occupancy()].map(|it| it.max_credits),
+            [idle.max_credits; 2]
+        );
+
+        let shared = cards.b.shared_completion_queue(1000).unwrap();
+        let pd = cards.b.protection_domain().unwrap();
+        let mut listener = pd
+            .channel(&port(&cards.b))
+            .shared_completion_queue(&shared)
+            .listen(Service::Id(1))
+            .unwrap();
+        let client = cards.a.protection_domain().unwrap().channel(&port(&cards.a));
+        let opening = client.start_connecting(address_of(&cards.b, Service::Id(1))).unwrap();
+        let (served, mut client) =
+            (listener.wait(TIMEOUT).unwrap().unwrap(), opening.wait().unwrap());
+        (0..2).for_each(|_| _ = client.send("unread").wait(TIMEOUT).unwrap());
+        assert_eq!(
+            [shared.waiting(), served.occupancy().unpolled_completions, shared.waiting()],
+            [2; 3]
         );
 
         let (mut a, _b) = cards.streams(|builder| builder);

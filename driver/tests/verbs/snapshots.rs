@@ -29,8 +29,8 @@ fn a_queue_that_nobody_polls_shows_its_requests_and_its_waiting_completions() {
             (sender.peer_lid, sender.peer_queue_pair),
             (Some(b.lid()), Some(receiver.number))
         );
-        assert_eq!((sender.send.outstanding, sender.send.completed), (3, 0));
-        assert_eq!((receiver.receive.outstanding, receiver.receive.completed), (4, 1));
+        assert_eq!((sender.send.outstanding, sender.send.polled), (3, 0));
+        assert_eq!((receiver.receive.outstanding, receiver.receive.polled), (4, 1));
         assert_eq!(receiver.receive.depth, b.rx.capacity().receive_depth);
 
         let snapshot = cards.b.snapshot();
@@ -68,10 +68,7 @@ fn a_failure_is_shown_once_with_its_cause_and_without_its_flushes() {
 
         let _again = a.reset();
         let qp = only_qp(&cards.a);
-        assert_eq!(
-            (qp.state, qp.peer_lid, qp.send.completed),
-            (Some(QueuePairState::Init), None, 0)
-        );
+        assert_eq!((qp.state, qp.peer_lid, qp.send.polled), (Some(QueuePairState::Init), None, 0));
     });
 }
 

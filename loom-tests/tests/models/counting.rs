@@ -25,8 +25,10 @@ fn a_pool_counts_each_returned_value_once() {
         let mut pool = Pool::new([(); 3]);
         let lent = [(); 2].map(|()| pool.take().unwrap());
         let threads = lent.map(|value| thread::spawn(move || drop(value)));
+        thread::yield_now();
         let mut seen: Vec<u32> = pool.available().collect();
-        sometimes("both are back at the first look", seen.len() == 3);
+        sometimes("one is back at the look", seen.len() == 2);
+        sometimes("both are back at the look", seen.len() == 3);
         seen.sort_unstable();
         assert!(matches!(seen[..], [0] | [0, 1] | [0, 2] | [0, 1, 2]), "{seen:?}");
         threads.into_iter().for_each(|thread| thread.join().unwrap());

@@ -6,6 +6,7 @@ mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::Path;
 use std::time::Duration;
 use std::{path, thread};
 
@@ -101,8 +102,10 @@ pub fn run(args: &Args) -> Result<()> {
     for reports in 1.. {
         let problems = reader.read(args)?;
         let cards = reader.current();
-        // A card that has been closed may be opened again, so only the first report needs one.
-        if cards.is_empty() && reports == 1 {
+        // A card that has been closed may be opened again, so a watch goes on for as long as
+        // its process does.
+        let has_ended = args.pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists());
+        if cards.is_empty() && (reports == 1 || has_ended) {
             problems.iter().for_each(|problem| remark(format!("mthca: {problem}")));
             return Err(nothing_found(args, !problems.is_empty()).into());
         }
@@ -126,7 +129,15 @@ fn nothing_found(args: &Args, has_problems: bool) -> String {
              OpenOptions::status_socket"
         ),
         (false, Some(pid)) => {
-            format!("process {pid} does not have {card} open with a status socket")
+            let all = StatusSocket::all().unwrap_or_default();
+            let others: BTreeSet<_> =
+                all.iter().map(StatusSocket::process_id).filter(|&id| id != pid).collect();
+            let hint = if others.is_empty() {
+                String::new()
+            } else {
+                format!("; these have one: {others:?}")
+            };
+            format!("process {pid} does not have {card} open with a status socket{hint}")
         }
     }
 }
@@ -190,9 +201,9 @@ impl Reader {
         }
         let mut cards: Vec<&Card> = self.cards.values().collect();
         cards.sort_by_key(|card| {
-            (key(card), card.snapshot.failure.is_some(), card.snapshot.uptime_ms)
+            (key(card), card.snapshot.fault.is_some(), card.snapshot.uptime_ms)
         });
-        cards.dedup_by(|later, first| key(later) == key(first) && later.snapshot.failure.is_some());
+        cards.dedup_by(|later, first| key(later) == key(first) && later.snapshot.fault.is_some());
         cards
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mthca::PortState;
-use mthca::status::{PortStatus, Snapshot, Usage};
+use mthca::status::{History, PortStatus, Snapshot, Usage};
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
@@ -29,10 +29,16 @@ struct Scope<'a> {
 pub fn report(cards: &[&Card], each_queue: bool) -> Result<String> {
     let mut metrics = Metrics::default();
     for Card { snapshot, .. } in cards {
-        // The process is no label, so that a series goes on after a restart.
         let mut scope = Scope { metrics: &mut metrics, labels: Vec::new() };
         let card = &mut scope.with("device", &snapshot.device);
         let card = &mut card.with("node_guid", &snapshot.node_guid);
+        // The process is no label, so that a series goes on after a restart. But cards that are simulated
+        // in different processes can have one name and one GUID.
+        let is_private = snapshot.device.starts_with("sim:");
+        let card = &mut card.with(
+            "simulator",
+            if is_private { snapshot.process_id.to_string() } else { String::new() },
+        );
         identity(card, snapshot);
         snapshot.ports.iter().for_each(|status| port(&mut card.with("port", status.port), status));
         queues(card, snapshot, each_queue);
@@ -46,10 +52,10 @@ fn identity(card: &mut Scope<'_>, snapshot: &Snapshot) {
         .with("firmware", &snapshot.firmware)
         .with("simulated", snapshot.simulated)
         .with("node_description", &snapshot.node_description)
-        .with("pid", snapshot.process_id)
+        .with("process_id", snapshot.process_id)
         .with("program", &snapshot.program)
         .add("card_info", "The card and its owner.", 1);
-    card.add("card_failed", "Whether the card has failed.", snapshot.failure.is_some());
+    card.add("card_failed", "Whether the card has failed.", snapshot.fault.is_some());
     card.add(
         "uptime_seconds",
         "How long the card has been open.",
@@ -57,21 +63,33 @@ fn identity(card: &mut Scope<'_>, snapshot: &Snapshot) {
     );
     for (name, usage) in fields_of(&snapshot.resources) {
         let Ok(Usage { used, limit, .. }) = serde_json::from_value(usage) else { continue };
-        let resource = &mut card.with("resource", name);
-        resource.add("resource_used", "How much of a resource is in use.", used as f64);
-        limit.inspect(|&limit| {
-            resource.add("resource_limit", "How much of a resource there is.", limit as f64)
-        });
+        let (resource, names) = match &*name {
+            "pinned_bytes" => {
+                (&mut card.with("resource", ""), ["pinned_bytes", "pinned_limit_bytes"])
+            }
+            _ => (&mut card.with("resource", name), ["resource_used", "resource_limit"]),
+        };
+        resource.add(names[0], "How much is in use.", used as f64);
+        limit.inspect(|&limit| resource.add(names[1], "How much may be in use.", limit as f64));
     }
-    for (kind, &count) in &snapshot.events.totals {
-        card.with("kind", kind).add("events_total", "Asynchronous events.", count as f64);
-    }
-    for (kind, &count) in &snapshot.failed_completions.totals {
-        card.with("kind", kind).add(
-            "failed_completions_total",
-            "Failed completions, without flushes.",
-            count as f64,
-        );
+    history(card, "events", "Asynchronous events.", &snapshot.events);
+    history(
+        card,
+        "failed_completions",
+        "Failed completions, without flushes.",
+        &snapshot.failed_completions,
+    );
+}
+
+/// A kind's series begins only with its first incident, which `increase` misses. The sum is always there.
+fn history(card: &mut Scope<'_>, name: &str, help: &str, history: &History) {
+    card.add(
+        &format!("{name}_total"),
+        help,
+        history.totals.values().map(|&count| count as f64).sum::<f64>(),
+    );
+    for (kind, &count) in &history.totals {
+        card.with("kind", kind).add(&format!("{name}_by_kind_total"), help, count as f64);
     }
 }
 
@@ -95,11 +113,8 @@ fn port(port: &mut Scope<'_>, status: &PortStatus) {
     for (name, count) in fields_of(&status.management) {
         if !MANAGEMENT_GAUGES.contains(&&*name) {
             let count = count.as_f64().unwrap_or(0.0);
-            port.with("kind", name).add(
-                "port_management_packets_total",
-                "Management datagrams.",
-                count,
-            );
+            let help = format!("Management packets: {}.", name.replace('_', " "));
+            port.add(&format!("port_management_{name}_total"), &help, count);
         }
     }
     for connection in &status.connections {
@@ -112,7 +127,7 @@ fn port(port: &mut Scope<'_>, status: &PortStatus) {
     let waiting: f64 = status.listeners.iter().map(|listener| listener.waiting as f64).sum();
     port.add("port_listeners", "Listeners and datagram services.", status.listeners.len() as f64);
     port.add(
-        "port_waiting_requests",
+        "port_waiting_connections",
         "Connection requests that the application has not taken.",
         waiting,
     );
@@ -126,13 +141,15 @@ fn port(port: &mut Scope<'_>, status: &PortStatus) {
 /// Without `each_queue` the queues of a kind share one series, as a server may have thousands.
 fn queues(card: &mut Scope<'_>, snapshot: &Snapshot, each_queue: bool) {
     let label = |number: u32| if each_queue { format!("{number:#x}") } else { String::new() };
+    const QUEUE_PAIRS: &str = "The application's queue pairs.";
+    if !each_queue {
+        ["ready", "error"]
+            .iter()
+            .for_each(|state| card.with("state", state).add("queue_pairs", QUEUE_PAIRS, 0));
+    }
     for qp in &snapshot.queue_pairs {
         let scope = &mut card.with("queue_pair", label(qp.number));
-        scope.with("state", name_of(&qp.state)).add(
-            "queue_pairs",
-            "The application's queue pairs.",
-            1,
-        );
+        scope.with("state", name_of(&qp.state)).add("queue_pairs", QUEUE_PAIRS, 1);
         for (name, queue) in [("send", qp.send), ("receive", qp.receive)] {
             let scope = &mut scope.with("queue", name);
             scope.add(
@@ -141,6 +158,14 @@ fn queues(card: &mut Scope<'_>, snapshot: &Snapshot, each_queue: bool) {
                 queue.outstanding,
             );
             scope.add("work_queue_depth", "Requests that the queues hold.", queue.depth);
+            // A sum would fall when a queue pair is dropped, and so be no counter.
+            if each_queue {
+                scope.add(
+                    "work_queue_polled_total",
+                    "Requests that have been polled.",
+                    queue.polled,
+                );
+            }
         }
     }
     for cq in &snapshot.completion_queues {

@@ -23,7 +23,7 @@ pub struct PortRates {
 pub struct QueuePairRates {
     pub sends_per_second: u64,
     pub receives_per_second: u64,
-    /// Whether the send queue had requests in both snapshots, and none was polled between them.
+    /// Whether the send queue was waiting in both snapshots, and no request was polled between them.
     pub stalled: bool,
 }
 
@@ -46,11 +46,11 @@ impl Rates {
         let earlier: BTreeMap<_, _> = before.queue_pairs.iter().map(|qp| (qp.number, qp)).collect();
         let queue_pair = |new: &QueuePairStatus| {
             let old = earlier.get(&new.number)?;
-            let sends = completed_between(&old.send, &new.send);
+            let sends = polled_between(&old.send, &new.send);
             let rates = QueuePairRates {
                 sends_per_second: per_second(sends),
-                receives_per_second: per_second(completed_between(&old.receive, &new.receive)),
-                stalled: sends == 0 && old.send.outstanding > 0 && new.send.outstanding > 0,
+                receives_per_second: per_second(polled_between(&old.receive, &new.receive)),
+                stalled: sends == 0 && is_waiting(before, &old.send) && is_waiting(now, &new.send),
             };
             Some((new.number, rates))
         };
@@ -71,8 +71,17 @@ impl Rates {
     }
 }
 
-fn completed_between(old: &WorkQueueStatus, new: &WorkQueueStatus) -> u64 {
+/// Whether a send queue's requests are sure to be waiting for something. A few prove nothing, as they
+/// may be unsignalled and done. But one request in each half of a queue is signalled.
+fn is_waiting(snapshot: &Snapshot, queue: &WorkQueueStatus) -> bool {
+    let cqs = &snapshot.completion_queues;
+    let cq = cqs.binary_search_by_key(&queue.completion_queue, |cq| cq.number);
+    queue.outstanding > queue.depth / 2
+        || queue.outstanding > 0 && cq.is_ok_and(|at| cqs[at].waiting > 0)
+}
+
+fn polled_between(old: &WorkQueueStatus, new: &WorkQueueStatus) -> u64 {
     // The count wraps around, and a reset starts it again, which looks like a step backwards.
-    let step = new.completed.wrapping_sub(old.completed);
-    if step.cast_signed() < 0 { new.completed } else { step }.into()
+    let step = new.polled.wrapping_sub(old.polled);
+    if step.cast_signed() < 0 { new.polled } else { step }.into()
 }

@@ -82,7 +82,7 @@ fn identity(page: &mut Page, card: &Snapshot) {
         "  open for {} in process {process_id}, {program}",
         duration(card.uptime_ms)
     ));
-    card.failure.iter().for_each(|cause| page.line(&format!("  THE CARD HAS FAILED: {cause}")));
+    card.fault.iter().for_each(|cause| page.line(&format!("  THE CARD HAS FAILED: {cause}")));
 }
 
 fn port(page: &mut Page, port: &PortStatus, rates: Option<&PortRates>) {

@@ -8,7 +8,7 @@ use std::{fs, process};
 
 use mthca::sim::{Fabric, Model};
 use mthca::status::{Snapshot, StatusSocket};
-use mthca::{Error, OpenOptions};
+use mthca::{Error, Inline, OpenOptions, Request};
 use mthca_test_support::*;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -93,6 +93,9 @@ fn every_output_has_the_queues_and_keeps_a_hostile_name_as_text() {
     let label =
         format!("node_description=\"{}\"", spelt_out.replace('\\', r"\\").replace('"', "\\\""));
     assert!(prometheus.contains(&label), "{prometheus}");
+    let is_zero =
+        |name| prometheus.lines().any(|line| line.starts_with(name) && line.ends_with("} 0"));
+    assert!(is_zero("mthca_failed_completions_total{") && is_zero("mthca_queue_pairs{"));
     assert!(prometheus.contains("# TYPE mthca_port_sent_bytes_total counter\n"));
     assert!(prometheus.contains("queue=\"receive\"} 3\n") && !prometheus.contains("queue_pair="));
     assert!(each_queue.contains(&format!("queue_pair=\"{qpn:#x}\",queue=\"receive\"}} 3\n")));
@@ -102,7 +105,11 @@ fn every_output_has_the_queues_and_keeps_a_hostile_name_as_text() {
 fn watching_gives_rates_and_marks_the_queue_that_is_stalled() {
     let rig = Rig::new();
     let ((mut stalled, _unready), (mut a, mut b)) = (rig.cards.connect(), rig.cards.connect());
-    stalled.tx.send_inline(b"nobody receives this", 1).unwrap();
+    while stalled.tx.send_inline(b"nobody receives this", 1).is_ok() {}
+    let (mut idle, mut its_peer) = rig.cards.connect();
+    its_peer.post_receive(8, 1);
+    idle.tx.post(Request::send(Inline(b"done"), 2).unsignaled()).unwrap();
+    its_peer.succeeds(1);
     let mut watch = status("--watch --interval 0.05 --json");
     let rates_of = |report: &Value, qpn: u32| {
         let all = report["cards"][0]["queue_pairs"].as_array().unwrap();
@@ -117,6 +124,10 @@ fn watching_gives_rates_and_marks_the_queue_that_is_stalled() {
     };
     assert_eq!(rates_of(&report, a.tx.queue_pair())["stalled"], false);
     assert_eq!(rates_of(&report, stalled.tx.queue_pair())["stalled"], true);
+    assert_eq!(
+        (idle.tx.outstanding(), &rates_of(&report, idle.tx.queue_pair())["stalled"]),
+        (1, &false.into())
+    );
     assert!(report["cards"][0]["ports"][0]["rates"]["sent_packets_per_second"].is_u64());
     watch.signal(Signal::INT);
     assert_eq!(watch.end().status, Some(0));
@@ -214,4 +225,15 @@ fn the_commands_own_cards_can_always_be_read() {
             .iter()
             .all(|card| card["device"] == "sim:arbel" && card["process_id"] == owner.0.id())
     );
+}
+
+#[test]
+fn a_watch_ends_with_its_process() {
+    let mut owner = Process::start("events");
+    owner.line();
+    let mut watch =
+        Process::start(&format!("status --pid {} --watch --interval 0.05 --json", owner.0.id()));
+    watch.line();
+    drop(owner);
+    assert!(watch.finish().unwrap_err().contains("does not have a card open"));
 }

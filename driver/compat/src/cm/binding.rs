@@ -11,7 +11,7 @@ use mthca_abi::wire::sa::PathRec;
 use super::datagram::mgid_of;
 use super::events::{Event, Notice};
 use super::host::{Host, Interface};
-use super::id::{Id, Phase, State};
+use super::id::{Id, Phase, State, field};
 use super::ports::Use;
 use super::sockaddr::{ipv4, read, store};
 use crate::abi::*;
@@ -31,10 +31,8 @@ impl Id {
         let interface = host.interface((!ip.is_unspecified()).then_some(ip))?;
         let usage = Use { is_wildcard: ip.is_unspecified(), may_share: state.may_share_port };
         let lease = host.ports.lease(self.space, address.port(), usage)?;
-        self.change_c(|c| {
-            c.route.addr.src_storage = store(SocketAddrV4::new(ip, lease.number));
-            c.route.addr.dst_storage = store(WILDCARD);
-        });
+        field!(self.route.addr.src_storage).set(store(SocketAddrV4::new(ip, lease.number)));
+        field!(self.route.addr.dst_storage).set(store(WILDCARD));
         (state.lease, state.interface) = (Some(lease), Some((host, interface)));
         // As on Linux, an identifier that is bound to the wildcard has no device yet.
         if !ip.is_unspecified() {
@@ -44,14 +42,11 @@ impl Id {
     }
 
     pub fn show_device(&self, host: &Host, interface: &Interface) {
-        self.change_c(|c| {
-            (c.verbs, c.port_num) = (host.context.as_ptr(), interface.port.number());
-            (c.route.addr.addr.sgid, c.route.addr.addr.pkey) =
-                (interface.gid, interface.pkey.to_be());
-            if c.pd.is_null() {
-                c.pd = host.pd.as_ptr();
-            }
-        });
+        field!(self.verbs).set(host.context.as_ptr());
+        field!(self.port_num).set(interface.port.number());
+        field!(self.route.addr.addr.sgid).set(interface.gid);
+        field!(self.route.addr.addr.pkey).set(interface.pkey.to_be());
+        field!(self.pd).update(|pd| if pd.is_null() { host.pd.as_ptr() } else { pd });
     }
 
     /// Shows the program the path to the peer.
@@ -76,10 +71,9 @@ impl Id {
             packet_life_time: record.packet_life.value(),
             ..ibv_sa_path_rec::default()
         };
-        self.change_c(|c| {
-            (c.route.path_rec, c.route.num_paths) = (&raw mut *state.path_rec, 1);
-            c.route.addr.addr.dgid = ibv_gid { raw: record.dgid };
-        });
+        field!(self.route.path_rec).set(&raw mut *state.path_rec);
+        field!(self.route.num_paths).set(1);
+        field!(self.route.addr.addr.dgid).set(ibv_gid { raw: record.dgid });
     }
 
     pub fn resolve_address(
@@ -108,7 +102,7 @@ impl Id {
             None => state.channel.push(self, Notice::AddressResolved(None)),
         }
         (state.phase, state.peer) = (Phase::ResolvingAddress, Some(peer));
-        self.change_c(|c| c.route.addr.dst_storage = store(peer));
+        field!(self.route.addr.dst_storage).set(store(peer));
         drop(state);
         self.complete()
     }
@@ -122,10 +116,8 @@ impl Id {
             None => mgid_of(state.peer?.ip(), interface.pkey).octets(),
         };
         self.show_device(host, interface);
-        self.change_c(|c| {
-            c.route.addr.src_storage = store(SocketAddrV4::new(interface.ip, port));
-            c.route.addr.addr.dgid = ibv_gid { raw: dgid };
-        });
+        field!(self.route.addr.src_storage).set(store(SocketAddrV4::new(interface.ip, port)));
+        field!(self.route.addr.addr.dgid).set(ibv_gid { raw: dgid });
         state.phase = Phase::AddressResolved(record);
         event.set(RDMA_CM_EVENT_ADDR_RESOLVED, 0);
         Some(())

@@ -10,7 +10,7 @@ use mthca::raw_cm::{CmId, Offer, Progress, Terms};
 use mthca::{ErrorKind, Limits};
 
 use super::events::{Event, Notice, status_of};
-use super::id::{Id, Phase, State};
+use super::id::{Id, Phase, State, field};
 use super::sockaddr::ipv4;
 use crate::abi::*;
 use crate::errors::{ErrnoResult, require};
@@ -228,7 +228,7 @@ impl Id {
         self.move_qp_to_error();
         // Linux lets a program disconnect a lookup, or a listener that has a device. Nothing is sent.
         if matches!(state.phase, Phase::Listening(_) | Phase::LookingUp | Phase::LookedUp(_)) {
-            require(!self.c().verbs.is_null())?;
+            require(!field!(self.verbs).get().is_null())?;
             return Ok(0);
         }
         let (host, connection) = (state.bound()?.0, state.connection()?);
@@ -326,7 +326,7 @@ impl Id {
         if connection.stage == Stage::ReqSent {
             connection.stage = Stage::RepRcvd;
         }
-        if self.c().qp.is_null() {
+        if field!(self.qp).get().is_null() {
             event.set(RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
         } else if let Err(errno) = self.move_qp_to_rts(&state) {
             self.move_qp_to_error();
@@ -393,7 +393,7 @@ export! {
     "RDMACM_1.2" unsafe fn rdma_establish(id: *mut rdma_cm_id) -> OrMinusOne {
         let id = Id::find(id)?;
         let mut state = id.state();
-        require(id.c().qp.is_null())?;
+        require(field!(id.qp).get().is_null())?;
         state.connection_in(Stage::RepRcvd)?;
         id.establish(&mut state);
         Ok(0)

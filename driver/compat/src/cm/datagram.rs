@@ -15,7 +15,7 @@ use mthca_abi::wire::header::PKEY_FULL_MEMBER;
 
 use super::background::spawn;
 use super::events::{Event, Notice, status_of};
-use super::id::{Id, Phase};
+use super::id::{Id, Phase, field};
 use super::sockaddr::read;
 use crate::abi::*;
 use crate::address::ah_attr_of;
@@ -136,7 +136,7 @@ impl Id {
         context: *mut c_void,
     ) -> OrMinusOne {
         let mut state = self.state();
-        let has_device = !self.c().verbs.is_null()
+        let has_device = !field!(self.verbs).get().is_null()
             && matches!(state.phase, Phase::Idle | Phase::AddressResolved(_));
         require(self.space == RDMA_PS_UDP && has_device)?;
         let (_, interface) = state.bound()?;
@@ -218,7 +218,7 @@ export! {
         let (id, address) = (Id::find(id)?, unsafe { read(address) }?.ip());
         let groups = &mut id.state().groups;
         let index = groups.iter().position(|group| group.address == address);
-        groups.remove(index.ok_or(Errno::ADDRNOTAVAIL)?).detach(id.c().qp);
+        groups.remove(index.ok_or(Errno::ADDRNOTAVAIL)?).detach(field!(id.qp).get());
         Ok(0)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::binding::{WILDCARD, read_source};
-use super::id::Id;
+use super::id::{Id, field};
 use super::sockaddr::read;
 use crate::abi::*;
 use crate::errors::require;
@@ -28,7 +28,7 @@ impl Id {
         pd: *mut ibv_pd,
         mut init: Option<&mut ibv_qp_init_attr>,
     ) -> OrErrno {
-        init.iter_mut().for_each(|init| init.qp_type = self.c().qp_type);
+        init.iter_mut().for_each(|init| init.qp_type = field!(self.qp_type).get());
         // SAFETY: the caller's promise.
         let source = unsafe { read_source(info.ai_src_addr.cast()) }?;
         if info.ai_flags & RAI_PASSIVE != 0 {
@@ -36,7 +36,7 @@ impl Id {
             self.bind(&mut state, source.unwrap_or(WILDCARD))?;
             state.qp_template = init.copied();
             if !pd.is_null() {
-                self.change_c(|c| c.pd = pd);
+                field!(self.pd).set(pd);
             }
             return Ok(());
         }
@@ -67,7 +67,8 @@ impl Id {
         }
         let child = Self::find(event.c.id)?;
         child.keep_event(event);
-        let created = template.map_or(Ok(()), |mut init| child.create_qp(self.c().pd, &mut init));
+        let created =
+            template.map_or(Ok(()), |mut init| child.create_qp(field!(self.pd).get(), &mut init));
         created.inspect_err(|_| child.destroy())?;
         Ok(Ok(child))
     }

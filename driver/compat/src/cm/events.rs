@@ -3,15 +3,15 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::{mem, ptr};
 
 use mthca::raw_cm::{Lookup, Membership, Terms};
 use mthca::{ConnectionRequest, DatagramService, Error, ErrorKind, Path, Rc};
 use mthca_abi::wire::sa::PathRec;
 
-use super::id::Id;
+use super::id::{Id, field};
 use crate::abi::*;
 use crate::card::{lock, named_card};
 use crate::errors::{errno_of, require};
@@ -203,11 +203,11 @@ impl Id {
     }
 
     pub fn keep_event(&self, event: Box<Event>) {
-        self.change_c(|c| c.event = Box::into_raw(event).cast());
+        field!(self.event).set(Box::into_raw(event).cast());
     }
 
     pub fn acknowledge_kept_event(&self) {
-        let event = self.change_c(|c| mem::replace(&mut c.event, ptr::null_mut()));
+        let event = field!(self.event).take();
         if !event.is_null() {
             // SAFETY: `keep_event` put it there, and a program that acknowledges it clears the field.
             drop(unsafe { Box::from_raw(event.cast::<Event>()) });
@@ -275,7 +275,7 @@ export! {
         old.queue.take_all_of(&id.source).into_iter().for_each(|(_, notice)| new.push(&id, notice));
         state.is_synchronous = to.is_null();
         drop(state);
-        id.change_c(|c| c.channel = new.as_ptr());
+        field!(id.channel).set(new.as_ptr());
         id.acknowledge_kept_event();
         id.source.wait_for_acknowledgements();
         Ok(0)

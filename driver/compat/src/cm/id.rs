@@ -1,6 +1,6 @@
 //! Identifiers (`rdma_cm_id`): their state, and creating, configuring and destroying them.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
@@ -34,6 +34,15 @@ const EXIT_PAUSE: Duration = Duration::from_millis(10);
 
 /// The live identifiers, by the addresses that C knows them by.
 static IDS: Mutex<BTreeMap<usize, Arc<Id>>> = Mutex::new(BTreeMap::new());
+
+/// One field of an identifier's C structure, as a `Cell`. The program's other threads may be using the
+/// other fields, so the whole is never borrowed or copied.
+macro_rules! field {
+    ($id:ident . $($path:ident).+) => {
+        $id.field(std::mem::offset_of!($crate::abi::rdma_cm_id, $($path).+), |c| &c.$($path).+)
+    };
+}
+pub(super) use field;
 
 pub(super) struct Id {
     c: UnsafeCell<rdma_cm_id>,
@@ -133,16 +142,12 @@ impl Id {
         self.c.get()
     }
 
-    /// A copy of the structure that C sees, of which the program may have changed some fields.
-    pub fn c(&self) -> rdma_cm_id {
-        // SAFETY: only the program's own calls come here.
-        unsafe { *self.as_ptr() }
-    }
-
-    /// Changes the structure that C sees. Only a call of the program's may do that.
-    pub fn change_c<R>(&self, change: impl FnOnce(&mut rdma_cm_id) -> R) -> R {
-        // SAFETY: librdmacm writes the structure in the same calls, and `change` is never nested.
-        change(unsafe { &mut *self.as_ptr() })
+    /// The field at `offset` in the structure that C sees. Use it through [`field!`].
+    pub fn field<T>(&self, offset: usize, _its_type: fn(&rdma_cm_id) -> &T) -> &Cell<T> {
+        assert!(offset + size_of::<T>() <= size_of::<rdma_cm_id>());
+        // SAFETY: the macro gives a field's own offset and type. Only the program's calls come here,
+        // and librdmacm reads and writes the same fields in the same calls.
+        unsafe { &*self.as_ptr().byte_add(offset).cast() }
     }
 
     /// Nothing that waits for the service thread may be done under this lock, once the identifier
@@ -281,11 +286,11 @@ export! {
 
     /// Returns the local port number, in network byte order.
     "RDMACM_1.0" unsafe fn rdma_get_src_port(id: *mut rdma_cm_id) -> u32 {
-        Id::find(id).map_or(0, |id| sockaddr::port_of(&id.c().route.addr.src_storage).into())
+        Id::find(id).map_or(0, |id| sockaddr::port_of(&field!(id.route.addr.src_storage).get()).into())
     }
 
     /// Returns the peer's port number, in network byte order.
     "RDMACM_1.0" unsafe fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u32 {
-        Id::find(id).map_or(0, |id| sockaddr::port_of(&id.c().route.addr.dst_storage).into())
+        Id::find(id).map_or(0, |id| sockaddr::port_of(&field!(id.route.addr.dst_storage).get()).into())
     }
 }

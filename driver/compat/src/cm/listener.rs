@@ -12,7 +12,7 @@ use mthca::{ConnectionRequest, Listener, Rc};
 use super::binding::WILDCARD;
 use super::connection::{Connection, describe};
 use super::events::{Event, Notice};
-use super::id::{Id, Phase, State};
+use super::id::{Id, Phase, State, field};
 use super::sockaddr::store;
 use crate::abi::*;
 use crate::errors::{ErrnoResult, require};
@@ -113,16 +113,14 @@ impl Id {
         self.advance(&mut state);
         let ((host, interface), port) = (state.interface?, state.lease.as_ref()?.number);
         let channel = (!state.is_synchronous).then(|| Arc::clone(&state.channel));
-        let child = Self::create(channel, self.c().context, self.space).ok()?;
+        let child = Self::create(channel, field!(self.context).get(), self.space).ok()?;
         let mut new = child.state();
         (new.interface, new.peer, new.ack_timeout) =
             (state.interface, Some(peer), state.ack_timeout);
         drop(new);
         child.show_device(host, interface);
-        child.change_c(|c| {
-            c.route.addr.src_storage = store(SocketAddrV4::new(interface.ip, port));
-            c.route.addr.dst_storage = store(peer);
-        });
+        field!(child.route.addr.src_storage).set(store(SocketAddrV4::new(interface.ip, port)));
+        field!(child.route.addr.dst_storage).set(store(peer));
         (event.c.id, event.c.listen_id) = (child.as_ptr(), self.as_ptr());
         event.set(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
         Some(child)

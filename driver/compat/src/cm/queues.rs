@@ -1,13 +1,14 @@
 //! An identifier's own queue pair, SRQ and CQs, and the attributes with which a queue pair follows
 //! the handshake. Those are as in Linux's `ib_cm_init_qp_attr`.
 
+use std::cell::Cell;
 use std::ffi::c_int;
+use std::ptr;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use mthca::raw_cm;
 
-use super::id::{Id, Phase, State};
+use super::id::{Id, Phase, State, field};
 use crate::abi::*;
 use crate::address::ah_attr_of;
 use crate::channel::{ibv_create_comp_channel, ibv_destroy_comp_channel};
@@ -26,7 +27,7 @@ fn created<T>(pointer: *mut T) -> Result<*mut T, Errno> {
 
 impl Id {
     pub fn qp(&self) -> Result<Option<Arc<Object<Qp>>>, Errno> {
-        let pointer = self.c().qp;
+        let pointer = field!(self.qp).get();
         (!pointer.is_null()).then(|| Object::find(pointer)).transpose()
     }
 
@@ -120,21 +121,21 @@ impl Id {
 
     /// The domain for a new queue: `pd`, or else the identifier's.
     fn domain(&self, pd: *mut ibv_pd) -> Result<*mut ibv_pd, Errno> {
-        let c = self.c();
-        let pd = Object::<Pd>::find(if pd.is_null() { c.pd } else { pd })?;
-        require(pd.context.as_ptr() == c.verbs).map(|()| pd.as_ptr())
+        let pd = Object::<Pd>::find(if pd.is_null() { field!(self.pd).get() } else { pd })?;
+        require(pd.context.as_ptr() == field!(self.verbs).get()).map(|()| pd.as_ptr())
     }
 
     /// Creates the identifier's own queue pair, and a CQ with a channel for each that `init` lacks.
     pub fn create_qp(&self, pd: *mut ibv_pd, init: &mut ibv_qp_init_attr) -> OrErrno {
-        let (c, pd) = (self.c(), self.domain(pd)?);
-        require(c.qp.is_null())?;
+        let (pd, srq) = (self.domain(pd)?, field!(self.srq).get());
+        require(field!(self.qp).get().is_null())?;
         let mut filled =
-            ibv_qp_init_attr { srq: if init.srq.is_null() { c.srq } else { init.srq }, ..*init };
+            ibv_qp_init_attr { srq: if init.srq.is_null() { srq } else { init.srq }, ..*init };
         let qp =
             self.create_cqs(&mut filled).and_then(|()| Object::<Qp>::create_in(pd, &mut filled));
         let qp = qp.inspect_err(|_| self.destroy_qp())?;
-        self.change_c(|c| (c.qp, c.pd) = (qp.as_ptr(), pd));
+        field!(self.qp).set(qp.as_ptr());
+        field!(self.pd).set(pd);
         let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
         let moved = self.move_qp(
             &qp,
@@ -143,65 +144,69 @@ impl Id {
         );
         drop(qp);
         moved.inspect_err(|_| self.destroy_qp())?;
-        *init = filled;
+        // Writing the whole would overwrite the extended attributes that lie in its padding.
+        (init.send_cq, init.recv_cq) = (filled.send_cq, filled.recv_cq);
+        (init.srq, init.cap) = (filled.srq, filled.cap);
         Ok(())
     }
 
     fn create_cqs(&self, init: &mut ibv_qp_init_attr) -> OrErrno {
-        let (verbs, id) = (self.c().verbs, self.as_ptr());
-        let create = |depth: u32, channel: &mut _, cq: &mut _| {
-            // SAFETY: both functions look their pointers up.
-            unsafe {
-                *channel = created(ibv_create_comp_channel(verbs))?;
+        let (verbs, id) = (field!(self.verbs).get(), self.as_ptr());
+        let wanted =
+            [(&mut init.send_cq, init.cap.max_send_wr), (&mut init.recv_cq, init.cap.max_recv_wr)];
+        for ((named, depth), (cq, channel)) in wanted.into_iter().zip(self.own_cqs()) {
+            if named.is_null() {
                 let depth = depth.max(1).try_into().map_err(|_| Errno::INVAL)?;
-                *cq = created(ibv_create_cq(verbs, depth, id.cast(), *channel, 0))?;
+                // SAFETY: both functions look their pointers up.
+                unsafe {
+                    channel.set(created(ibv_create_comp_channel(verbs))?);
+                    cq.set(created(ibv_create_cq(verbs, depth, id.cast(), channel.get(), 0))?);
+                }
+                *named = cq.get();
             }
-            Ok(*cq)
-        };
-        if init.send_cq.is_null() {
-            init.send_cq = self.change_c(|c| {
-                create(init.cap.max_send_wr, &mut c.send_cq_channel, &mut c.send_cq)
-            })?;
-        }
-        if init.recv_cq.is_null() {
-            init.recv_cq = self.change_c(|c| {
-                create(init.cap.max_recv_wr, &mut c.recv_cq_channel, &mut c.recv_cq)
-            })?;
         }
         Ok(())
     }
 
-    /// Destroys the identifier's own queue pair and CQs, as far as it has them.
+    /// The CQs that were made for the identifier's send queue and receive queue, with their channels.
+    fn own_cqs(&self) -> [(&Cell<*mut ibv_cq>, &Cell<*mut ibv_comp_channel>); 2] {
+        [
+            (field!(self.send_cq), field!(self.send_cq_channel)),
+            (field!(self.recv_cq), field!(self.recv_cq_channel)),
+        ]
+    }
+
+    /// Destroys the identifier's own queue pair and CQs, as far as it has them. A field is cleared
+    /// only afterwards, as another thread may need it to acknowledge the event that is waited for.
     pub fn destroy_qp(&self) {
-        let qp = self.change_c(|c| mem::replace(&mut c.qp, ptr::null_mut()));
-        self.detach_groups(qp);
+        let qp = field!(self.qp);
+        self.detach_groups(qp.get());
         // There is no way to report a failure, and a null pointer is only one of those.
-        let _ = Object::<Qp>::destroy(qp);
-        let cqs = self.change_c(|c| {
-            [(&mut c.send_cq, &mut c.send_cq_channel), (&mut c.recv_cq, &mut c.recv_cq_channel)]
-                .map(|(cq, channel)| (mem::take(cq), mem::take(channel)))
-        });
-        for (cq, channel) in cqs.into_iter().filter(|(_, channel)| !channel.is_null()) {
+        let _ = Object::<Qp>::destroy(qp.get());
+        qp.take();
+        for (cq, channel) in self.own_cqs().into_iter().filter(|(_, it)| !it.get().is_null()) {
             // SAFETY: both functions look their pointers up.
             unsafe {
-                ibv_destroy_cq(cq);
-                ibv_destroy_comp_channel(channel);
+                ibv_destroy_cq(cq.get());
+                ibv_destroy_comp_channel(channel.take());
             }
+            cq.take();
         }
     }
 
     fn create_srq(&self, pd: *mut ibv_pd, init: &mut ibv_srq_init_attr) -> OrMinusOne {
         // SAFETY: the function looks the domain up, and `init` is valid.
         let srq = created(unsafe { ibv_create_srq(self.domain(pd)?, init) })?;
-        self.change_c(|c| c.srq = srq);
+        field!(self.srq).set(srq);
         Ok(0)
     }
 
     pub fn destroy_srq(&self) {
-        let srq = self.change_c(|c| mem::take(&mut c.srq));
+        let srq = field!(self.srq).get();
         if !srq.is_null() {
             // SAFETY: the function looks its pointer up.
             unsafe { ibv_destroy_srq(srq) };
+            field!(self.srq).take();
         }
     }
 }

@@ -102,6 +102,15 @@ on_cards! {
         read((*server).event, RDMA_CM_EVENT_DISCONNECTED, 0);
     }
 
+    unsafe fn extended_attributes_come_back_with_their_mask() {
+        let (rig, id) = (shared_rig(), routed(RDMA_PS_TCP));
+        let (cap, comp_mask) = (crate::rig::rc(rig.cq).cap, IBV_QP_INIT_ATTR_PD);
+        let mut init = ibv_qp_init_attr_ex { qp_type: IBV_QPT_RC, cap, comp_mask, pd: rig.pd, ..Default::default() };
+        ok(mthca_compat::cm::queues::rdma_create_qp_ex(id, &mut init));
+        assert_eq!((init.comp_mask, init.send_cq, init.recv_cq), (comp_mask, (*id).send_cq, (*id).recv_cq));
+        assert!(!init.send_cq.is_null());
+    }
+
     unsafe fn a_migrating_identifier_takes_its_waiting_events_along() {
         let (rig, listener) = (shared_rig(), listening(RDMA_PS_TCP));
         let client = with_qp(routed(RDMA_PS_TCP), &rig);
