@@ -158,7 +158,6 @@ pub struct RequestError {
 pub struct PoolEmpty;
 
 impl WorkError {
-    #[cold]
     /// The name by which snapshots know the error.
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -180,6 +179,7 @@ impl WorkError {
         }
     }
 
+    #[cold]
     pub(crate) fn from_syndrome(syndrome: Syndrome) -> Self {
         match syndrome {
             Syndrome::LocalLength => Self::LocalLength,

@@ -42,11 +42,7 @@ pub struct CompletionRing<T> {
     /// The slow path's result. If the slow path returned it, the compiler would pass the fast
     /// path's result through memory too.
     found: Option<PolledRequest<T>>,
-    pub on_error: Option<ErrorHook>,
 }
-
-/// A function that the poller calls once for each request that an error CQE completes.
-pub type ErrorHook = Box<dyn Fn(WqId, Syndrome, Option<PeerQp>) + Send + Sync>;
 
 /// What the poller needs from the value that a slot keeps for a posted request.
 pub trait InFlight {
@@ -134,7 +130,6 @@ impl<T: InFlight> CompletionRing<T> {
             cleanups: VecDeque::new(),
             error_chain: None,
             found: None,
-            on_error: None,
         }
     }
 
@@ -384,7 +379,7 @@ impl<T: InFlight> CompletionRing<T> {
         let has_successor = wq.holds_several();
         let polled = self.complete(wqe, outcome)?;
         let RequestOutcome::Failed(syndrome, peer) = polled.outcome else { return Some(polled) };
-        self.on_error.iter().for_each(|report| report(wqe.wq, syndrome, peer));
+        self.wq_updates.on_error.iter().for_each(|report| report(wqe.wq, syndrome, peer));
         if self.cqes.is_tavor() && has_successor {
             self.error_chain =
                 Some(ErrorChain { id: wqe.wq, doorbells_left: cqe.error().db_cnt.get() });

@@ -6,8 +6,10 @@
 
 use std::collections::{BTreeMap, btree_map};
 
+use mthca_abi::card::cq::Syndrome;
+
 use super::alerts::{Alert, Alerts};
-use super::wq_table::{PolledWq, WqId};
+use super::wq_table::{PeerQp, PolledWq, WqId};
 use crate::platform::sync::{Arc, Mutex, lock};
 
 /// Keeps a destroyed QP's number, and its share of the CQ's capacity, from being reused while the
@@ -30,7 +32,12 @@ pub struct WqUpdates<T> {
     /// `None` once the poller has been dropped.
     pending: Mutex<Option<PendingUpdates<T>>>,
     pub(super) alerts: Arc<Alerts>,
+    /// It is kept here, with the rest that only the poller's slow path needs.
+    pub on_error: Option<ErrorHook>,
 }
+
+/// A function that the poller calls once for each request that an error CQE completes.
+pub type ErrorHook = Box<dyn Fn(WqId, Syndrome, Option<PeerQp>) + Send + Sync>;
 
 struct PendingUpdates<T> {
     /// The updates by serial number, so that one can be withdrawn without a search.
@@ -41,7 +48,7 @@ struct PendingUpdates<T> {
 
 impl<T> WqUpdates<T> {
     pub fn new(alerts: Arc<Alerts>) -> Self {
-        Self { pending: Mutex::new(Some(PendingUpdates::new())), alerts }
+        Self { pending: Mutex::new(Some(PendingUpdates::new())), alerts, on_error: None }
     }
 
     /// Adds a work queue. Call this before anything is posted to it, so that the poller knows the

@@ -62,20 +62,21 @@ impl CompletionQueue {
     pub(crate) fn new(context: &Arc<Context>, capacity: u32) -> Result<Self> {
         let CqSize { entries, lag, capacity } = CqSize::for_capacity(&context.hca, capacity)?;
         let (hardware, ring) = HardwareCq::create(&context.hca, entries)?;
-        let wq_updates = Arc::new(WqUpdates::new(Arc::clone(&hardware.watch.alerts)));
-        let shared_capacity = Arc::new(Mutex::new(CqCapacity { capacity, reserved: 0 }));
-        let record = CqRecord { capacity: Arc::clone(&shared_capacity), entries: ring.view() };
-        let mut ring = CompletionRing::new(
-            CqBuffer::new(ring, hardware.doorbell(), lag),
-            Arc::clone(&wq_updates),
-        );
+        let mut wq_updates = WqUpdates::new(Arc::clone(&hardware.watch.alerts));
         let failures = Arc::clone(&context.inventory.failures);
-        ring.on_error = Some(Box::new(move |queue, syndrome, peer| {
+        wq_updates.on_error = Some(Box::new(move |queue, syndrome, peer| {
             let cause = WorkError::from_syndrome(syndrome);
             if cause != WorkError::Flushed {
                 lock(&failures).record(FailedRequest { queue, cause, peer });
             }
         }));
+        let wq_updates = Arc::new(wq_updates);
+        let shared_capacity = Arc::new(Mutex::new(CqCapacity { capacity, reserved: 0 }));
+        let record = CqRecord { capacity: Arc::clone(&shared_capacity), entries: ring.view() };
+        let ring = CompletionRing::new(
+            CqBuffer::new(ring, hardware.doorbell(), lag),
+            Arc::clone(&wq_updates),
+        );
         let shared = SharedCq {
             wq_updates,
             listing: context.inventory.completion_queues.add(hardware.number(), record),
