@@ -255,9 +255,9 @@ impl<T: Transport> SharedReceiveQueue<T> {
     fn destroy_on_card(&mut self) -> Result<()> {
         let in_use = |by| Error::InUse { what: "shared receive queue", by };
         let shared = Arc::get_mut(&mut self.shared).ok_or(in_use("a queue pair or its builder"))?;
-        // `shared` and the ring hold one reference to the slots each. Any other belongs to a CQ
-        // that has yet to deliver the last completion of a dropped queue pair.
-        if Arc::strong_count(&shared.slots) > 2 {
+        // `shared`, its listing and the ring hold one reference to the slots each. Any other belongs
+        // to a CQ that has yet to deliver the last completion of a dropped queue pair.
+        if Arc::strong_count(&shared.slots) > 3 {
             return Err(in_use("a completion queue that has not been polled to its end"));
         }
         shared.hardware.hw2sw()
