@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use mthca::status::Snapshot;
 use mthca::{ConnectOptions, Service};
 use mthca_test_support::handshakes::*;
 use mthca_test_support::*;
@@ -38,7 +39,14 @@ fn a_flapping_link_and_a_crash_are_shown_though_nobody_reads_events() {
         let cards = Cards::open(fabric);
         let (_a, (mut b, _connection)) = cards.connect_by_cm();
         b.post_receive(8, 1);
-        let downs = || cards.b.snapshot().events.totals.get("port_down").copied().unwrap_or(0);
+        // The subnet manager may have restarted the link at first.
+        let downs = || {
+            let Snapshot { events, ports, .. } = cards.b.snapshot();
+            [
+                events.totals.get("port_down").copied().unwrap_or(0),
+                ports[0].counters.unwrap().link_downs,
+            ]
+        };
         let before = downs();
         for _ in 0..3 {
             fabric.set_cable(1, 1, false).unwrap();
@@ -46,9 +54,7 @@ fn a_flapping_link_and_a_crash_are_shown_though_nobody_reads_events() {
             fabric.set_cable(1, 1, true).unwrap();
             b.port.wait_active(TIMEOUT).unwrap();
         }
-        let snapshot = cards.b.snapshot();
-        assert_eq!(downs() - before, 3);
-        assert_eq!((snapshot.ports[0].counters.unwrap().link_downs, snapshot.fault), (3, None));
+        assert_eq!((downs(), cards.b.snapshot().fault), (before.map(|count| count + 3), None));
 
         card(fabric, 1).raise_fatal_error();
         eventually(&cards.b, || cards.b.snapshot().events.totals.contains_key("device_failed"));
