@@ -71,6 +71,8 @@ impl Card {
         let (owner, remedy) = match self.host.process_holding(Path::new(&node)) {
             Some(process) => {
                 let name = self.host.read(&format!("proc/{process}/comm")).unwrap_or_default();
+                // A process chooses its own name, which must not steer the user's terminal.
+                let name = name.escape_debug();
                 (format!("process {process} ({name})"), format!("let it end, or kill {process}"))
             }
             None => match self.host.try_node(&node) {

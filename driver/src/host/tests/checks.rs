@@ -79,6 +79,8 @@ fn a_second_card_in_the_group_is_named_as_why_the_first_is_busy() {
     machine.plug("0000:04:00.0", ["0x15b3", "0x5a44", "0x0c0600"], "vfio-pci");
     let text = opening(&machine, Error::Busy { owner: None });
     assert!(text.contains("with 0000:04:00.0") && text.contains("812 (kv) has one"), "{text}");
+    machine.write("proc/812/comm", "\x1b[2J");
+    assert!(opening(&machine, Error::Busy { owner: None }).contains(r"812 (\u{1b}[2J)"));
     machine.remove("proc/812");
     assert!(trouble(&machine, Subject::Group, Verdict::Warning).contains("one process at a"));
 }
