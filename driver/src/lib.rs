@@ -162,6 +162,6 @@ struct StreamsPage;
 #[doc = include_str!("../docs/recovery.md")]
 struct RecoveryPage;
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "status-socket"))]
 #[doc = include_str!("../docs/operating.md")]
 struct OperatingPage;
