@@ -2,6 +2,7 @@
 //!
 //! It never reads from a reader and never waits for one. However many ask, it spends at most a tenth
 //! of its time on snapshots, whose commands the service loop and the application may have to wait for.
+//! The exception is a snapshot that takes over a second.
 
 use std::collections::VecDeque;
 use std::io;
@@ -26,6 +27,8 @@ use crate::platform::{Signal, background, peer};
 const MOST_READERS: usize = 8;
 /// A snapshot is given again for nine times as long as it took, and at least for this long.
 const SHORTEST_REUSE: Duration = Duration::from_millis(20);
+/// A snapshot can take any time if the process was stopped in the middle of it.
+const LONGEST_REUSE: Duration = Duration::from_secs(10);
 /// The pause after each connection, which keeps a flood of them from taking a whole CPU.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
 
@@ -118,7 +121,10 @@ impl Server {
         let (answer, _) = self.latest.get_or_insert_with(|| {
             let snapshot = lock(&self.shared.observer).as_deref().map(Observer::snapshot);
             let json = snapshot.and_then(|it| serde_json::to_vec(&it).ok()).unwrap_or_default();
-            (json.into(), Instant::now() + SHORTEST_REUSE.max(9 * start.elapsed()))
+            (
+                json.into(),
+                Instant::now() + (9 * start.elapsed()).clamp(SHORTEST_REUSE, LONGEST_REUSE),
+            )
         });
         Arc::clone(answer)
     }
