@@ -27,7 +27,7 @@ use crate::platform::{Signal, background, peer};
 const MOST_READERS: usize = 8;
 /// A snapshot is given again for nine times as long as it took, and at least for this long.
 const SHORTEST_REUSE: Duration = Duration::from_millis(20);
-/// A snapshot can take any time if the process was stopped in the middle of it.
+/// Without this limit, a process that was stopped in the middle of a snapshot would show it for hours.
 const LONGEST_REUSE: Duration = Duration::from_secs(10);
 /// The pause after each connection, which keeps a flood of them from taking a whole CPU.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
@@ -121,10 +121,8 @@ impl Server {
         let (answer, _) = self.latest.get_or_insert_with(|| {
             let snapshot = lock(&self.shared.observer).as_deref().map(Observer::snapshot);
             let json = snapshot.and_then(|it| serde_json::to_vec(&it).ok()).unwrap_or_default();
-            (
-                json.into(),
-                Instant::now() + (9 * start.elapsed()).clamp(SHORTEST_REUSE, LONGEST_REUSE),
-            )
+            let reuse = (9 * start.elapsed()).clamp(SHORTEST_REUSE, LONGEST_REUSE);
+            (json.into(), Instant::now() + reuse)
         });
         Arc::clone(answer)
     }
