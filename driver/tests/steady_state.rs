@@ -1,5 +1,5 @@
-//! Checks that posting and polling allocate nothing, make no system call and read no register.
-//! `benches/instructions` checks that they take no lock.
+//! Checks that posting, polling and hits in the registration cache allocate nothing, make no system
+//! call and read no register. `benches/instructions` checks that they take no lock.
 
 #![allow(unsafe_code)]
 
@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use mthca::sim::{Card, Model};
+use mthca::transfer::RegistrationCache;
 use mthca::{BufferPool, InPlace, Inline, Polled, RemoteAddress, Request};
 use mthca_abi::wire::header::PacketOperation;
 use mthca_test_support::played::{Direction, PlayedCard, PlayedQueues, QKEY, REMOTE_QPN};
@@ -178,5 +179,32 @@ fn receiving_and_answering_on_a_channel_cost_as_little() {
             assert_eq!((cost, peer.take_sends()), (FREE, 2 * count), "on {model}");
         }
         drop((peer, channel));
+    }
+}
+
+#[test]
+fn hits_in_the_registration_cache_cost_as_little() {
+    const PAGE: usize = 4096;
+    let memory = memmap2::MmapMut::map_anon(200 * PAGE).unwrap();
+    let page = |index: usize| &raw const memory[index * PAGE..][..PAGE];
+    for &model in Model::ALL {
+        let bench = PlayedCard::new(model);
+        let mut cache = bench.pd.registration_cache(100 * PAGE);
+        // SAFETY: nothing writes the memory, and it outlives the cache and every buffer.
+        let source = |cache: &mut RegistrationCache, n| unsafe { cache.source(page(n)) }.unwrap();
+        // The hits below collect the drops of registrations that an eviction has passed over, and
+        // of registrations that were invalidated while in use.
+        let mut held: Vec<_> = (0..80).map(|n| source(&mut cache, n)).collect();
+        (80..140).for_each(|n| drop(source(&mut cache, n)));
+        (0..40).for_each(|n| cache.invalidate(page(n)));
+        held.clear();
+        let cost = cost_of(&bench.card, || {
+            for round in 0..3 {
+                let pages = (40..80).chain(120..140).chain(round + 40..round + 60);
+                held.extend(pages.map(|n| source(&mut cache, n)));
+                held.clear();
+            }
+        });
+        assert_eq!((cost, cache.info().hits), (FREE, 240), "on {model}");
     }
 }

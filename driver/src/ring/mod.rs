@@ -16,7 +16,6 @@
 //! | other threads reach a poller | `alerts`, `wq_updates` |
 //! | a thread sleeps until a completion | `arming`, `events` |
 //! | a dropped buffer returns to its pool, also if it was shared | `pool` |
-//! | the registration cache learns of a dropped buffer | `drop_queue` |
 //!
 //! The two generations of card differ in how they are told of progress. Tavor (the MT23108, and the
 //! MT25208 in its compatible mode) is told everything by MMIO doorbells. The mem-free cards also
@@ -32,7 +31,6 @@ pub mod alerts;
 pub mod arming;
 pub mod completion;
 pub mod cqes;
-pub mod drop_queue;
 pub mod events;
 pub mod ownership;
 pub mod pool;

@@ -5,6 +5,8 @@
 //! whole stack at once, so the stack has no ABA problem.
 //!
 //! A lent value can be turned into shares, and then returns when the last share is dropped.
+//!
+//! A [`Pool`] has a fixed set of values. A [`GrowingPool`] puts new values into reused nodes.
 
 #![allow(unsafe_code)]
 
@@ -22,21 +24,44 @@ use crate::platform::sync::{Arc, AtomicPtr, AtomicU32};
 struct PoolNode<T> {
     value: T,
     next: *mut PoolNode<T>,
-    /// The top of the pool's stack of returned nodes, or [`closed`] if there is no pool to return
-    /// to.
-    returns: Arc<AtomicPtr<PoolNode<T>>>,
+    returns: Arc<Returns<T>>,
     /// How many [`Share`]s point to the node. It means nothing while the node is not shared.
     shares: AtomicU32,
-    /// The value's place among those that the pool was made of.
+    /// The node's number in its pool.
     index: u32,
+}
+
+/// Where a dropped node goes.
+struct Returns<T> {
+    /// The top of a stack of returned nodes, or [`closed`] if no plain pool takes them.
+    top: AtomicPtr<PoolNode<T>>,
+    /// Only a drop that finds the stack closed looks here, so a plain pool pays nothing for it.
+    detour: Option<Detour<T>>,
+}
+
+/// The way back to a [`GrowingPool`]. Its nodes point to a stack that is always closed, so each drop
+/// takes the slow path, which clears the value and pushes the node on the pool's real stack.
+struct Detour<T> {
+    clear: fn(&mut T),
+    returns: Arc<Returns<T>>,
 }
 
 /// The owner's end of a pool.
 pub struct Pool<T> {
     /// The list of nodes to lend next. Nothing else points to them.
     ready: *mut PoolNode<T>,
-    /// The top of the stack of nodes that have been returned since `ready` was last refilled.
-    returns: Arc<AtomicPtr<PoolNode<T>>>,
+    /// The stack of nodes that have been returned since `ready` was last refilled.
+    returns: Arc<Returns<T>>,
+}
+
+/// A pool that is given a new value for each loan, and reuses only the nodes. A dropped value is
+/// cleared at once, on the thread that drops it, so it keeps nothing alive while it waits.
+pub struct GrowingPool<T> {
+    dropped: Pool<T>,
+    /// The nodes whose return [`reclaim`](Self::reclaim) has reported. It has room for all nodes.
+    spare: Vec<Lent<T>>,
+    detour: Arc<Returns<T>>,
+    node_count: u32,
 }
 
 /// A value on loan from a [`Pool`]. It is one pointer, and owns its node as a `Box` would.
@@ -66,21 +91,55 @@ fn closed<T>() -> *mut PoolNode<T> {
     ptr::without_provenance_mut(1)
 }
 
+impl<T> PoolNode<T> {
+    fn allocate(value: T, index: u32, returns: Arc<Returns<T>>) -> NonNull<Self> {
+        let (next, shares) = (ptr::null_mut(), AtomicU32::new(0));
+        Box::leak(Box::new(Self { value, next, returns, shares, index })).into()
+    }
+}
+
+impl<T> Returns<T> {
+    fn new(top: *mut PoolNode<T>, detour: Option<Detour<T>>) -> Arc<Self> {
+        Arc::new(Self { top: AtomicPtr::new(top), detour })
+    }
+}
+
+/// Pushes `node` on the stack whose top is `stack`. Returns false if that stack is closed.
+///
+/// # Safety
+/// The caller must own `node`. After a successful push it must use neither the node nor the stack,
+/// as the pool may free both.
+#[inline(always)]
+unsafe fn push<T>(stack: &AtomicPtr<PoolNode<T>>, node: *mut PoolNode<T>) -> bool {
+    let mut top = stack.load(Relaxed);
+    while top != closed() {
+        // SAFETY: no other thread can reach the node until the exchange below succeeds.
+        unsafe { (*node).next = top };
+        match stack.compare_exchange_weak(top, node, Release, Relaxed) {
+            Ok(_) => return true,
+            Err(newer) => top = newer,
+        }
+    }
+    false
+}
+
 impl<T> Pool<T> {
     /// Makes a pool of `values`, of which the last is lent first.
     pub fn new(values: impl IntoIterator<Item = T>) -> Self {
-        let mut pool = Self { ready: ptr::null_mut(), returns: Arc::new(AtomicPtr::default()) };
+        let mut pool =
+            Self { ready: ptr::null_mut(), returns: Returns::new(ptr::null_mut(), None) };
         for (index, value) in (0..).zip(values) {
-            let (next, returns) = (pool.ready, Arc::clone(&pool.returns));
-            let node = PoolNode { value, next, returns, shares: AtomicU32::new(0), index };
-            pool.ready = Box::into_raw(Box::new(node));
+            let node = PoolNode::allocate(value, index, Arc::clone(&pool.returns)).as_ptr();
+            // SAFETY: the node is new, so nothing else points to it.
+            unsafe { (*node).next = pool.ready };
+            pool.ready = node;
         }
         pool
     }
 
     /// The [index](Lent::index) of each value that is not on loan.
     pub fn available(&self) -> impl Iterator<Item = u32> {
-        let lists = [self.ready, self.returns.load(Acquire)];
+        let lists = [self.ready, self.returns.top.load(Acquire)];
         // SAFETY: only `&mut self` takes a node out of either list or changes it there. A returned
         // node was last written before its push, which the load above has acquired.
         let node_at = |node: *mut PoolNode<T>| unsafe { node.as_ref() };
@@ -92,7 +151,7 @@ impl<T> Pool<T> {
     #[inline(always)]
     pub fn take(&mut self) -> Option<Lent<T>> {
         if self.ready.is_null() {
-            self.ready = self.returns.swap(ptr::null_mut(), Acquire);
+            self.ready = self.returns.top.swap(ptr::null_mut(), Acquire);
         }
         let node = NonNull::new(self.ready)?;
         // SAFETY: the nodes of the `ready` list are allocated, and only this pool points to them.
@@ -105,9 +164,12 @@ impl<T> Pool<T> {
     #[inline]
     pub fn reclaim_and_take(&mut self, mut on_return: impl FnMut(u32)) -> Option<Lent<T>> {
         // The load spares most calls the swap, which is a locked instruction.
-        let has_returns = !self.returns.load(Relaxed).is_null();
-        let mut list =
-            if has_returns { self.returns.swap(ptr::null_mut(), Acquire) } else { ptr::null_mut() };
+        let has_returns = !self.returns.top.load(Relaxed).is_null();
+        let mut list = if has_returns {
+            self.returns.top.swap(ptr::null_mut(), Acquire)
+        } else {
+            ptr::null_mut()
+        };
         // SAFETY: the swap has made this pool the only owner of the returned nodes.
         while let Some(node) = unsafe { list.as_mut() } {
             on_return(node.index);
@@ -121,7 +183,7 @@ impl<T> Pool<T> {
 
 impl<T> Drop for Pool<T> {
     fn drop(&mut self) {
-        for mut list in [self.ready, self.returns.swap(closed(), Acquire)] {
+        for mut list in [self.ready, self.returns.top.swap(closed(), Acquire)] {
             while !list.is_null() {
                 // SAFETY: every node came from a `Box`. The pool owns the `ready` list, and the
                 // swap has given it the returned nodes and closed the stack to further pushes.
@@ -131,15 +193,45 @@ impl<T> Drop for Pool<T> {
     }
 }
 
+impl<T> GrowingPool<T> {
+    /// An empty pool, which passes each dropped value to `clear`.
+    pub fn new(clear: fn(&mut T)) -> Self {
+        let dropped = Pool::new([]);
+        let detour = Detour { clear, returns: Arc::clone(&dropped.returns) };
+        let detour = Returns::new(closed(), Some(detour));
+        Self { dropped, spare: Vec::new(), detour, node_count: 0 }
+    }
+
+    /// Lends `value`. This allocates only if no node is spare, and a new node has the next
+    /// [index](Lent::index) from 0.
+    pub fn lend(&mut self, value: T) -> Lent<T> {
+        if let Some(mut lent) = self.spare.pop() {
+            *lent = value;
+            return lent;
+        }
+        let index = self.node_count;
+        self.node_count += 1;
+        self.spare.reserve(self.node_count as usize);
+        Lent(PoolNode::allocate(value, index, Arc::clone(&self.detour)))
+    }
+
+    /// Makes the node of one dropped value spare, and returns its [index](Lent::index).
+    pub fn reclaim(&mut self) -> Option<u32> {
+        // The load spares most calls the swap in `take`, which is a locked instruction.
+        if self.dropped.ready.is_null() && self.dropped.returns.top.load(Relaxed).is_null() {
+            return None;
+        }
+        Some(self.spare.push_mut(self.dropped.take()?).index())
+    }
+}
+
 impl<T> Lent<T> {
     /// Wraps a value that belongs to no pool, and is freed when it is dropped.
     pub fn without_pool(value: T) -> Self {
-        let returns = Arc::new(AtomicPtr::new(closed()));
-        let (next, shares) = (ptr::null_mut(), AtomicU32::new(0));
-        Self(Box::leak(Box::new(PoolNode { value, next, returns, shares, index: 0 })).into())
+        Self(PoolNode::allocate(value, 0, Returns::new(closed(), None)))
     }
 
-    /// The value's place among those that its pool was made of.
+    /// The node's number in its pool. A [`Pool`] numbers its values in the order that it got them.
     #[inline]
     pub fn index(&self) -> u32 {
         // SAFETY: a `Lent` is the only owner of its node.
@@ -229,27 +321,34 @@ impl<T> Drop for Lent<T> {
     #[inline]
     fn drop(&mut self) {
         let node = self.0.as_ptr();
-        // SAFETY: this `Lent` still owns the node, whose `Arc` keeps the stack alive. The exchange
-        // that gives the node away is the last use here of either the node or the stack.
-        let returns: &AtomicPtr<PoolNode<T>> = unsafe { &(*node).returns };
-        let mut top = returns.load(Relaxed);
-        while top != closed() {
-            // SAFETY: no other thread can reach the node until the exchange below succeeds.
-            unsafe { (*node).next = top };
-            match returns.compare_exchange_weak(top, node, Release, Relaxed) {
-                Ok(_) => return,
-                Err(newer) => top = newer,
+        // SAFETY: this `Lent` still owns the node, whose `Arc` keeps the stack alive. It goes on
+        // owning the node only if the push fails.
+        unsafe {
+            let returns: &Returns<T> = &(*node).returns;
+            if !push(&returns.top, node) {
+                detour_or_free(node);
             }
         }
-        // SAFETY: the node came from a `Box`, and was not pushed, so this `Lent` is still its only
-        // owner.
-        free(unsafe { Box::from_raw(node) });
     }
 }
 
-/// Keeps a value's own drop out of line, so that the return to a pool is short enough to inline.
+/// The rest of a drop. It is out of line, so that the return to a pool is short enough to inline.
+///
+/// # Safety
+/// The caller must own `node`, and use it no more.
 #[cold]
 #[inline(never)]
-fn free<T>(node: Box<PoolNode<T>>) {
-    drop(node);
+unsafe fn detour_or_free<T>(node: *mut PoolNode<T>) {
+    // SAFETY: the caller owns the node, which came from a `Box` and keeps both stacks alive. Nothing
+    // is used after a successful push.
+    unsafe {
+        let returns: &Returns<T> = &(*node).returns;
+        if let Some(detour) = &returns.detour {
+            (detour.clear)(&mut (*node).value);
+            if push(&detour.returns.top, node) {
+                return;
+            }
+        }
+        drop(Box::from_raw(node));
+    }
 }

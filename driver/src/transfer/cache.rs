@@ -13,13 +13,14 @@ use super::cache_entries::CacheEntries;
 use crate::error::{Error, Result, within};
 use crate::platform::Protection;
 use crate::platform::sync::lock;
-use crate::verbs::{Buffer, NewUserPages, ProtectionDomain};
+use crate::verbs::{Buffer, ProtectionDomain, UserPages};
 
 /// Makes [`Buffer`]s of memory that the application continues to own, and keeps that memory
 /// registered for its next use. This is also known as a pin-down cache.
 ///
 /// A *hit* is a range whose pages one registration covers with enough access. It takes no firmware
-/// command and no system call. A *miss* pins and registers the pages. If the budget demands it, a
+/// command. It takes no allocation or system call either, unless more of the cache's buffers are
+/// then alive than ever before. A *miss* pins and registers the pages. If the budget demands it, a
 /// miss first evicts the least recently used registrations that are not in use. A registration is
 /// in use while one of its buffers lives, also as a [frozen](Buffer::freeze) clone, in an exposure
 /// or in a request. Its last use is the last call that returned one of its buffers. Buffers may be
@@ -77,7 +78,7 @@ impl ProtectionDomain {
     /// A registration cache that pins at most `budget` bytes.
     pub fn registration_cache(&self, budget: usize) -> RegistrationCache {
         RegistrationCache {
-            entries: Mutex::default(),
+            entries: Mutex::new(CacheEntries::new(self)),
             budget,
             hits: 0,
             misses: 0,
@@ -165,24 +166,36 @@ impl RegistrationCache {
             return self.domain.buffer(0);
         };
         let range = pages_of(memory);
-        if let Some(pages) = self.entries().acquire(&range, protection) {
-            // SAFETY: the length was checked above, and the entry's pages cover `bytes`. They have
-            // not been unmapped, as the caller must invalidate memory before that. The caller also
-            // keeps `bytes` valid, and free of conflicting uses, for as long as the buffer lives.
-            let buffer = unsafe { pages.buffer(bytes) };
-            self.hits += 1;
-            return Ok(buffer);
-        }
+        let id = match self.entries().find(&range, protection) {
+            Some(id) => {
+                self.hits += 1;
+                id
+            }
+            None => {
+                self.misses += 1;
+                let pages = memory.cast::<u8>().with_addr(range.start);
+                let pages = ptr::slice_from_raw_parts_mut(pages, range.len());
+                // SAFETY: each of the pages holds some of the caller's valid memory.
+                unsafe { self.register(pages, protection) }?
+            }
+        };
+        // SAFETY: the length was checked above, and the entry's pages are of our domain and cover
+        // `bytes`. They have not been unmapped, as the caller must invalidate memory before that.
+        // The caller also keeps `bytes` valid, and free of conflicting uses, for as long as the
+        // buffer lives.
+        Ok(self.entries().lend(id, |lender, pages| unsafe { lender.buffer(pages, bytes, id) }))
+    }
 
-        self.misses += 1;
-        self.free_budget_for(&range, protection)?;
-        let page_range =
-            ptr::slice_from_raw_parts_mut(memory.cast::<u8>().with_addr(range.start), range.len());
-        let page_range = NonNull::new(page_range).ok_or(Error::Invalid("memory on page 0"))?;
+    /// Adds an entry for the whole `pages`, and returns its ID.
+    ///
+    /// # Safety
+    /// The pages must be mapped.
+    unsafe fn register(&mut self, pages: *mut [u8], protection: Protection) -> Result<u32> {
+        self.free_budget_for(&pages_of(pages), protection)?;
+        let pages = NonNull::new(pages).ok_or(Error::Invalid("memory on page 0"))?;
         let pages = loop {
-            // SAFETY: each page of `page_range` holds some of the caller's valid memory, and so is
-            // mapped.
-            match unsafe { NewUserPages::register(&self.domain, page_range, protection) } {
+            // SAFETY: the caller guarantees that the pages are mapped.
+            match unsafe { UserPages::register(&self.domain, pages, protection) } {
                 // The card's keys or the kernel's limits on pinning may run out before the budget
                 // does, so evict a registration and try again.
                 Err(error) if is_shortage(&error) && self.entries().evict_one() => {
@@ -191,11 +204,7 @@ impl RegistrationCache {
                 registered => break registered?,
             }
         };
-        let pages = self.entries().insert(range, protection, pages);
-        // SAFETY: the length was checked above, and the pages were just registered and cover
-        // `bytes`. The caller keeps `bytes` valid, and free of conflicting uses, for as long as the
-        // buffer lives.
-        Ok(unsafe { pages.buffer(bytes) })
+        Ok(self.entries().insert(pages, protection))
     }
 
     /// Prepares for a new registration of `range`. Drops the registrations that it will make

@@ -41,7 +41,7 @@
 mod builder;
 mod cache;
 mod cache_entries;
-mod cache_order;
+mod cache_table;
 mod channel;
 mod credits;
 mod descriptor;

@@ -46,7 +46,7 @@ pub use self::memory::queue_buffers::InPlace;
 pub use self::memory::region::{MemoryRegion, RemoteAddress};
 pub use self::memory::region_slice::RegionSlice;
 pub use self::memory::shared_buffer::SharedBuffer;
-pub(crate) use self::memory::user_pages::{NewUserPages, UserPages};
+pub(crate) use self::memory::user_pages::{BufferLender, UserPages};
 pub use self::memory::window::MemoryWindow;
 pub(crate) use self::op::Operation;
 pub(crate) use self::partition::{PkeyTable, is_same_partition, is_valid_pkey};

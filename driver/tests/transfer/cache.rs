@@ -313,9 +313,6 @@ fn a_hit_makes_no_system_call() {
         let memory = Memory::new(64);
         let mut cache = cards.a.protection_domain().unwrap().registration_cache(1 << 20);
         drop(memory.destination(&mut cache, 0..64 * PAGE));
-        // A hit allocates its buffer's handle. Whether `malloc` must grow the heap for that depends
-        // on all that ran before, so the heap is given room first.
-        drop(std::hint::black_box(Vec::<u8>::with_capacity(64 << 10)));
         let hit = |n: usize| drop(memory.source(&mut cache, n * 100..n * 200 + 1));
         assert_eq!(first_system_call(|| (0..1000).for_each(hit)), None);
         assert_eq!(counts(&cache), (1000, 1, 64));

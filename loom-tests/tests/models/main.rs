@@ -1,7 +1,6 @@
 //! The loom models. One binary holds them all, so that `mutate` builds only once.
 
 mod arming;
-mod cache_drops;
 mod completing;
 mod counting;
 mod destroying;

@@ -5,7 +5,7 @@
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
-use mthca_loom_tests::ring::pool::{Lent, Pool};
+use mthca_loom_tests::ring::pool::{GrowingPool, Lent, Pool};
 use mthca_loom_tests::{check, sometimes};
 
 /// Stands for a buffer. loom reports a race on `number`, and a leak of the `Arc`.
@@ -121,5 +121,48 @@ fn a_value_is_reclaimed_before_it_is_lent_again() {
         threads.into_iter().for_each(|thread| _ = thread.join().unwrap());
         take(&mut pool);
         assert_eq!((take(&mut pool), reclaimed.len()), (2, 2));
+    });
+}
+
+/// Lends two values that share a registration, as the registration cache does, and drops each on a
+/// thread of its own.
+fn lend_and_drop_elsewhere(
+    pool: &mut GrowingPool<Option<Arc<PooledValue>>>,
+) -> (Arc<PooledValue>, [thread::JoinHandle<u32>; 2]) {
+    let shared = Arc::new(PooledValue { number: UnsafeCell::new(1), _alive: Arc::new(()) });
+    let loans = [(); 2].map(|()| pool.lend(Some(Arc::clone(&shared))));
+    (shared, loans.map(|lent| thread::spawn(move || read(lent.as_ref().unwrap()))))
+}
+
+#[test]
+fn a_growing_pool_hears_of_each_drop_once_and_after_it_is_cleared() {
+    check(3, || {
+        let mut pool = GrowingPool::new(|value| *value = None);
+        let (mut shared, threads) = lend_and_drop_elsewhere(&mut pool);
+        thread::yield_now();
+        let mut indices: Vec<u32> = std::iter::from_fn(|| pool.reclaim()).collect();
+        sometimes("one is back during the race", indices.len() == 1);
+        sometimes("both are back during the race", indices.len() == 2);
+        if indices.len() == 2 {
+            assert_eq!(add(Arc::get_mut(&mut shared).unwrap(), 10), 11);
+        }
+        assert_eq!(threads.map(|thread| thread.join().unwrap()), [1, 1]);
+        indices.extend(std::iter::from_fn(|| pool.reclaim()));
+        indices.sort_unstable();
+        assert_eq!(indices, [0, 1]);
+        assert_eq!([(); 3].map(|()| pool.lend(None).index() < 2), [true, true, false]);
+    });
+}
+
+#[test]
+fn values_are_freed_whether_they_or_the_growing_pool_go_first() {
+    check(2, || {
+        let mut pool = GrowingPool::new(|value| *value = None);
+        let (mut shared, threads) = lend_and_drop_elsewhere(&mut pool);
+        thread::yield_now();
+        sometimes("a node is spare when the pool goes", pool.reclaim().is_some());
+        drop(pool);
+        assert_eq!(threads.map(|thread| thread.join().unwrap()), [1, 1]);
+        assert!(Arc::get_mut(&mut shared).is_some());
     });
 }

@@ -5,14 +5,13 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::{fmt, mem};
 
 use offset_allocator::ext::min_allocator_size;
 use offset_allocator::{Allocation, Allocator};
 
 use super::buffer::{ALIGNMENT, Buffer, BufferState, MAX_LEN, MAX_POOL_BUFFERS};
-use super::registration::Registration;
+use super::registration::{Registration, SharedRegistration};
 use crate::error::{Error, PoolEmpty, Result, within};
 use crate::hca::MptAccess;
 use crate::ring::pool::Pool;
@@ -68,10 +67,13 @@ impl ProtectionDomain {
         let count = within("a buffer count", count, MAX_POOL_BUFFERS)?;
         let units = units(within("an arena's length", total_len, MAX_ARENA_LEN)?);
         let capacity = units as usize * ALIGNMENT;
-        let registration =
-            Arc::new(Registration::allocate(self, capacity, MptAccess::LOCAL_WRITE)?);
+        let registration = SharedRegistration::new(Registration::allocate(
+            self,
+            capacity,
+            MptAccess::LOCAL_WRITE,
+        )?);
         // SAFETY: a buffer of no bytes overlaps no other.
-        let empty = |_| unsafe { BufferState::new(Arc::clone(&registration), 0, 0) };
+        let empty = |_| unsafe { BufferState::new(registration.clone(), 0, 0) };
         Ok(BufferArena {
             buffers: Pool::new((0..count).map(empty)),
             // The allocator needs a node for each buffer and each gap, and keeps one spare.

@@ -14,12 +14,11 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use mthca_abi::card::wqe::DataSegment;
 use mthca_abi::wire::header::Grh;
 
-use super::registration::Registration;
+use super::registration::{Registration, SharedRegistration};
 use crate::error::{Error, PoolEmpty, Refused, Result, within};
 use crate::hca::MptAccess;
 use crate::platform::{DmaMemory, Protection};
@@ -82,8 +81,9 @@ pub(super) struct BufferState {
     /// The next buffer of the `BufferList` that this buffer is in. It is `None` outside a list.
     next: Option<Buffer>,
     start: NonNull<u8>,
-    /// Keeps the memory registered. It is `None` only inside [`Buffer::into_vec`] and the drop.
-    registration: Option<Arc<Registration>>,
+    /// Keeps the memory registered. It is `None` only once the buffer has been dropped or turned into
+    /// a vector.
+    registration: Option<SharedRegistration>,
     /// The GRH of the last datagram that arrived in this buffer with a GRH.
     grh: Grh,
 }
@@ -138,7 +138,8 @@ impl ProtectionDomain {
     pub fn buffer_pool(&self, count: usize, len: usize) -> Result<BufferPool> {
         let stride = check_len(len)?.next_multiple_of(ALIGNMENT);
         let total = within("a buffer count", count, MAX_POOL_BUFFERS)? * stride;
-        let registration = Arc::new(Registration::allocate(self, total, MptAccess::LOCAL_WRITE)?);
+        let registration =
+            SharedRegistration::new(Registration::allocate(self, total, MptAccess::LOCAL_WRITE)?);
         // SAFETY: the new memory has `count` strides, and buffer `n` is the only one in stride `n`.
         // `len` is at most a stride, and has been checked against `MAX_LEN`.
         let state = |n: usize| unsafe { BufferState::new(registration.clone(), n * stride, len) };
@@ -154,10 +155,14 @@ impl BufferState {
     /// # Safety
     /// The `len` bytes at `offset` must lie inside the registration's memory, `len` must not exceed
     /// [`MAX_LEN`], and no other buffer may cover any of those bytes.
-    pub unsafe fn new(registration: Arc<Registration>, offset: usize, len: usize) -> Self {
+    pub unsafe fn new(registration: SharedRegistration, offset: usize, len: usize) -> Self {
         // SAFETY: the caller guarantees that `offset` lies inside the registration's memory.
         let start = unsafe { registration.memory.as_ptr().add(offset) };
-        Self::at(registration, offset, NonNull::slice_from_raw_parts(start, len))
+        let address = registration.memory.iova() + offset as u64;
+        let segment = DataSegment::new(address, len as u32, registration.lkey());
+        let domain = registration.domain.identity();
+        // SAFETY: the segment names those bytes, and the caller guarantees the rest.
+        unsafe { Self::from_parts(registration, domain, start, segment) }
     }
 
     /// Makes the buffer cover the `len` bytes at `offset` of its registration.
@@ -166,52 +171,58 @@ impl BufferState {
     /// As for [`new`](Self::new).
     #[inline]
     pub unsafe fn relocate(&mut self, offset: usize, len: usize) {
-        let registration = self.registration.as_ref().expect("only `into_vec` takes it");
-        let address = registration.memory.iova() + offset as u64;
+        let registration = self.registration();
+        let (memory, lkey) = (&registration.memory, registration.lkey());
+        let address = memory.iova() + offset as u64;
         // SAFETY: the caller guarantees that `offset` lies inside the registration's memory.
-        self.start = unsafe { registration.memory.as_ptr().add(offset) };
-        self.capacity_segment = DataSegment::new(address, len as u32, registration.lkey());
+        self.start = unsafe { memory.as_ptr().add(offset) };
+        self.capacity_segment = DataSegment::new(address, len as u32, lkey);
         self.length_segment = self.capacity_segment;
         self.domain = self.domain & !NO_CAPACITY | if len == 0 { NO_CAPACITY } else { 0 };
     }
 
-    /// The state of a buffer over `memory`, which starts `offset` bytes into the registration.
-    fn at(registration: Arc<Registration>, offset: usize, memory: NonNull<[u8]>) -> Self {
-        let len = memory.len();
-        let address = registration.memory.iova() + offset as u64;
-        let segment = DataSegment::new(address, len as u32, registration.lkey());
+    /// The state of a buffer over the bytes of `segment`, made without reading `registration`.
+    ///
+    /// # Safety
+    /// `domain` must be the identity of the registration's domain. `segment` must name at most
+    /// [`MAX_LEN`] of the registration's bytes, which the process has at `start`. They must stay
+    /// valid, and free of uses that conflict with the buffer's, for as long as the buffer lives.
+    pub unsafe fn from_parts(
+        registration: SharedRegistration,
+        domain: usize,
+        start: NonNull<u8>,
+        segment: DataSegment,
+    ) -> Self {
         Self {
             length_segment: segment,
-            domain: registration.domain.identity() | if len == 0 { NO_CAPACITY } else { 0 },
+            domain: domain | if segment.byte_count.get() == 0 { NO_CAPACITY } else { 0 },
             capacity_segment: segment,
             next: None,
-            start: memory.cast(),
+            start,
             registration: Some(registration),
             grh: Grh::default(),
         }
     }
-}
 
-/// Tells a registration cache that one of its buffers is gone. A buffer that returns to a pool or
-/// an arena keeps its state, and so does not come here. A guard in a field would instead make every
-/// pool's nodes a cache line longer.
-impl Drop for BufferState {
-    fn drop(&mut self) {
-        // The registration is let go first, so that the cache never counts pinned pages as free.
-        let drops = self.registration.take().and_then(|registration| registration.drops.clone());
-        if let Some(drops) = drops {
-            drops.count_drop();
-        }
+    /// Lets go of the registration of a buffer that has been dropped.
+    pub fn release_registration(&mut self) {
+        self.registration = None;
+    }
+
+    #[inline]
+    fn registration(&self) -> &Registration {
+        self.registration.as_ref().expect("a live buffer has its registration")
     }
 }
 
 impl Buffer {
     /// A buffer over all of `registration`, which must be no longer than [`MAX_LEN`].
     fn covering(registration: Registration) -> Self {
-        let len = registration.memory.len();
+        let (len, registration) =
+            (registration.memory.len(), SharedRegistration::new(registration));
         // SAFETY: the range is the whole memory, and the registration is owned here, so no other
         // buffer covers it. Every caller has checked the length against `MAX_LEN`.
-        Self(Lent::without_pool(unsafe { BufferState::new(Arc::new(registration), 0, len) }))
+        Self(Lent::without_pool(unsafe { BufferState::new(registration, 0, len) }))
     }
 
     /// A buffer of no capacity. It needs no key, so it can be made even after the card has failed.
@@ -223,26 +234,13 @@ impl Buffer {
         Self::covering(registration.expect("empty memory needs no key"))
     }
 
-    /// A buffer over part of a registration of the application's own memory.
-    ///
-    /// # Safety
-    /// `memory` must lie inside the registration and be no longer than [`MAX_LEN`]. It must stay
-    /// valid, and free of uses that conflict with the buffer's, for as long as the buffer lives.
-    pub(in crate::verbs) unsafe fn over(
-        registration: Arc<Registration>,
-        memory: NonNull<[u8]>,
-    ) -> Self {
-        let offset = memory.addr().get() - registration.memory.as_ptr().addr().get();
-        Self(Lent::without_pool(BufferState::at(registration, offset, memory)))
-    }
-
     /// The buffer's bytes, up to its length, for registering under a second key.
     ///
     /// # Safety
     /// The buffer must outlive the result, and must not be used while the result lives.
     pub(in crate::verbs) unsafe fn as_dma_memory(&self) -> DmaMemory {
         let memory = NonNull::slice_from_raw_parts(self.0.start, self.data_len());
-        let registration = self.0.registration.as_ref().expect("only `into_vec` takes it");
+        let registration = self.0.registration();
         // SAFETY: a buffer's bytes are initialised, and its registration keeps them pinned at this
         // bus address. The caller keeps the buffer alive and unused while the result lives.
         unsafe { DmaMemory::borrowed(memory, self.address(), registration.memory.protection()) }
@@ -279,11 +277,11 @@ impl Buffer {
     /// The buffer's bytes, up to its length. A buffer from [`ProtectionDomain::register`] is
     /// deregistered and gives back the original vector. Any other buffer gives a copy.
     pub fn into_vec(mut self) -> Vec<u8> {
-        if !self.0.registration.as_ref().is_some_and(|shared| shared.memory.is_vec()) {
+        if !self.0.registration().memory.is_vec() {
             return self.to_vec();
         }
-        let registration = self.0.registration.take().and_then(Arc::into_inner);
-        let mut vec = registration.expect("a vector has one buffer").into_vec();
+        let registration = self.0.registration.take().and_then(|mut shared| shared.place().take());
+        let mut vec = registration.expect("a live buffer has its registration").into_vec();
         vec.truncate(self.data_len());
         vec
     }

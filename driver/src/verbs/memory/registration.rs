@@ -1,12 +1,12 @@
 //! A memory registration: pinned memory together with the MPT entry through which the card reaches
 //! it. Every buffer, region and exposure rests on one.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::error::{Error, Refused, Result};
 use crate::hca::{Counted, HandleKind, HardwareMr, MptAccess};
 use crate::platform::{DmaMemory, Protection};
-use crate::ring::drop_queue::DropCounter;
 use crate::verbs::ProtectionDomain;
 
 /// Pinned memory with a valid key in one protection domain.
@@ -16,10 +16,16 @@ pub(crate) struct Registration {
     key: Option<HardwareMr>,
     pub memory: DmaMemory,
     pub domain: ProtectionDomain,
-    /// Where buffers report their drops, if a registration cache made this registration.
-    pub drops: Option<Arc<DropCounter>>,
     _counted: Option<Counted>,
 }
+
+/// The registration that some buffers share, which lasts until the last of them is gone.
+///
+/// The `Arc` holds only a *place* for the registration, so that the registration cache can move many
+/// registrations through one `Arc` in turn. A hit then changes a reference count that is in the
+/// processor's cache.
+#[derive(Clone, Default)]
+pub(super) struct SharedRegistration(Arc<Option<Box<Registration>>>);
 
 impl Registration {
     /// Registers `len` new, zeroed bytes.
@@ -60,7 +66,7 @@ impl Registration {
         match key.transpose() {
             Ok(key) => {
                 let _counted = domain.count(HandleKind::Registration);
-                Ok(Self { key, memory, domain: domain.clone(), drops: None, _counted })
+                Ok(Self { key, memory, domain: domain.clone(), _counted })
             }
             Err(error) => Err(Refused { error, returned: memory }),
         }
@@ -80,5 +86,28 @@ impl Registration {
     pub fn into_vec(self) -> Vec<u8> {
         drop(self.key);
         self.memory.into_vec()
+    }
+}
+
+impl SharedRegistration {
+    pub fn new(registration: Registration) -> Self {
+        Self(Arc::new(Some(Box::new(registration))))
+    }
+
+    /// The place of the registration, which is empty by default.
+    ///
+    /// # Panics
+    /// If a clone lives.
+    pub fn place(&mut self) -> &mut Option<Box<Registration>> {
+        Arc::get_mut(&mut self.0).expect("no other buffer shares the registration")
+    }
+}
+
+impl Deref for SharedRegistration {
+    type Target = Registration;
+
+    #[inline]
+    fn deref(&self) -> &Registration {
+        self.0.as_deref().expect("only a full place is shared")
     }
 }
