@@ -159,24 +159,30 @@ impl Completion {
     #[inline(always)]
     fn received(mut self, arrival: ReceiveCqe, datagram: bool) -> Self {
         let operation = BthOpcode(arrival.opcode).operation();
-        // A byte count that is less than a GRH wraps around, and is then refused below as too long.
-        let len =
-            arrival.byte_count.wrapping_sub(if datagram { size_of::<Grh>() as u32 } else { 0 });
-        // Only an RDMA write with immediate data leaves the buffers empty. As in Linux's
-        // `mthca_poll_one`, every other opcode counts as a received send.
-        if !operation.is_send() && operation.has_immediate() {
-            std::hint::cold_path();
-            self.buffers.scatter_len(0);
-            self.kind = CompletionKind::WriteReceived;
-        } else if len > self.len || !self.buffers.scatter_len(len) {
-            return self.failed(WorkError::BadCompletion);
-        }
-        self.len = len;
-        self.immediate = operation.has_immediate().then_some(arrival.immediate);
+        let mut len = arrival.byte_count;
         if datagram {
+            // Without the hint, the compiler works the sender out for connected queue pairs too.
+            std::hint::cold_path();
+            // A byte count that is less than a GRH wraps around, and is refused below as too long.
+            len = len.wrapping_sub(size_of::<Grh>() as u32);
             self.origin = Origin::new(arrival.source, arrival.remote_qpn);
         }
-        self
+        if operation.has_immediate() {
+            self.immediate = Some(arrival.immediate);
+            // Only an RDMA write with immediate data leaves the buffers empty. As in Linux's
+            // `mthca_poll_one`, every other opcode counts as a received send.
+            if !operation.is_send() {
+                std::hint::cold_path();
+                self.buffers.scatter_len(0);
+                return Self { kind: CompletionKind::WriteReceived, len, ..self };
+            }
+        }
+        // A receive into `RawSegments` has no buffers, so the length that it was posted with decides.
+        if self.buffers.scatter_len(len).unwrap_or(len <= self.len) {
+            Self { len, ..self }
+        } else {
+            Self { immediate: None, origin: Origin(0), ..self }.failed(WorkError::BadCompletion)
+        }
     }
 
     /// Marks the request as failed. A failed receive's buffers are emptied, as their contents are

@@ -74,11 +74,13 @@ fn an_impossible_length_fails_its_receive() {
     leaving_nothing(|| {
         let bench = PlayedCard::new(Model::Sinai);
         let mut queues = bench.queues("send");
-        for (opcode, len) in [(SEND_ONLY, 9), (SEND_ONLY, u32::MAX), (0x0a, 9), (0x11, 9)] {
+        for (opcode, len) in
+            [(SEND_ONLY, 9), (SEND_ONLY, u32::MAX), (0x05, 9), (0x0a, 9), (0x11, 9)]
+        {
             queues.rx.post(bench.pd.buffer(8).unwrap(), 0).unwrap();
             queues.complete(Direction::Receive, opcode, len, 1);
             let done = queues.cq.poll().unwrap().unwrap();
-            assert_eq!(done.result, Err(WorkError::BadCompletion));
+            assert_eq!((done.result, done.immediate), (Err(WorkError::BadCompletion), None));
             assert!(done.into_buffer().unwrap().is_empty());
         }
     });

@@ -57,18 +57,19 @@ impl BufferList {
     }
 
     /// Sets the buffers' lengths for a received message of `len` bytes, which fills each buffer in
-    /// turn. Returns `false` if the message does not fit. An empty list, which a receive into
-    /// `RawSegments` has, accepts any length.
+    /// turn. Returns whether the message fits, or `None` if the list is empty.
     #[inline(always)]
-    pub(in crate::verbs) fn scatter_len(&mut self, mut len: u32) -> bool {
-        let Some(first) = &mut self.0 else { return true };
+    pub(in crate::verbs) fn scatter_len(&mut self, mut len: u32) -> Option<bool> {
+        let first = self.0.as_mut()?;
         // Most lists have one buffer. Taking it apart from the rest keeps the list in a register.
-        len = first.fill_up_to(len);
-        if first.next().is_some() {
-            std::hint::cold_path();
-            for_each_from(first.next_mut(), |buffer| len = buffer.fill_up_to(len));
+        if first.next().is_none() && len <= first.capacity() as u32 {
+            first.fill_up_to(len);
+            return Some(true);
         }
-        len == 0
+        std::hint::cold_path();
+        len = first.fill_up_to(len);
+        for_each_from(first.next_mut(), |buffer| len = buffer.fill_up_to(len));
+        Some(len == 0)
     }
 
     #[inline(always)]
