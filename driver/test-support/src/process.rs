@@ -6,6 +6,9 @@ use std::{env, fs, thread};
 
 use super::TIMEOUT;
 
+/// The variable that is set in a process that runs one test.
+const ALONE: &str = "MTHCA_TEST_IS_ALONE";
+
 /// How many file descriptors the process has, and how many threads of the driver and the simulator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessUsage {
@@ -36,16 +39,20 @@ impl ProcessUsage {
     }
 }
 
+/// Whether the calling test has its process to itself.
+pub fn is_alone() -> bool {
+    thread::current().name() == Some("main") || env::var_os(ALONE).is_some()
+}
+
 /// Checks that `test` leaves no file descriptor or thread behind. Those of other tests would be
 /// counted too, so the calling test is run again in a process of its own.
 pub fn leaving_nothing(test: impl FnOnce()) {
-    const ALONE: &str = "MTHCA_TEST_IS_ALONE";
-    let name = thread::current().name().unwrap().to_owned();
-    if name == "main" || env::var_os(ALONE).is_some() {
+    if is_alone() {
         let before = ProcessUsage::now();
         test();
         return before.assert_restored();
     }
+    let name = thread::current().name().unwrap().to_owned();
     let mut again = Command::new(env::current_exe().unwrap());
     let output =
         again.args([&name, "--exact", "--include-ignored"]).env(ALONE, "").output().unwrap();

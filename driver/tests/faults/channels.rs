@@ -10,7 +10,7 @@ use mthca_test_support::channels::{SERVICE, channel_address, count_free_buffers}
 use mthca_test_support::*;
 
 use crate::every_call::{command_failure, sweep};
-use crate::trial::GENERATIONS;
+use crate::trial::{GENERATIONS, in_own_process};
 
 /// A timeout that outlasts the driver's wait for a stalled firmware command.
 const PATIENCE: Duration = Duration::from_secs(100);
@@ -105,18 +105,20 @@ fn sweep_channel(fault: CardFault, at_least: usize) {
 
 #[test]
 fn any_command_of_a_channel_can_fail() {
-    sweep_channel(CardFault::CommandFails, 15);
+    in_own_process(|| sweep_channel(CardFault::CommandFails, 15));
 }
 
 #[test]
 fn any_command_of_a_channel_can_stall() {
-    sweep_channel(CardFault::CommandStalls, 15);
+    in_own_process(|| sweep_channel(CardFault::CommandStalls, 15));
 }
 
 #[test]
 fn the_card_can_crash_or_vanish_at_any_command_of_a_channel() {
-    sweep_channel(CardFault::CrashesAtCommand, 15);
-    sweep_channel(CardFault::VanishesAtCommand, 15);
+    in_own_process(|| {
+        sweep_channel(CardFault::CrashesAtCommand, 15);
+        sweep_channel(CardFault::VanishesAtCommand, 15);
+    });
 }
 
 #[test]

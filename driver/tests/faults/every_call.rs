@@ -8,7 +8,7 @@ use mthca::{CommandFailure, Error, Event, Fault, PortState};
 use mthca_test_support::*;
 
 use crate::life::Life;
-use crate::trial::{GENERATIONS, Trial, seeds};
+use crate::trial::{GENERATIONS, Trial, in_own_process, seeds};
 
 /// Runs `test` with 0 occasions to skip before the fault, then with 1, and so on, for as long as
 /// `test` says that the fault happened. Fails if there are fewer than `at_least` occasions.
@@ -30,7 +30,7 @@ fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool
         (usage.queue_pairs, usage.shared_receive_queues, usage.completion_queues, usage.memory_keys)
     };
     let is_passing = matches!(fault, CardFault::CommandFails | CardFault::MappingFails);
-    for model in GENERATIONS {
+    let sweep_on = |model| {
         sweep(model, fault, at_least, |fabric, skip| {
             let card = &card(fabric, 0);
             card.plan_fault(fault, skip);
@@ -59,7 +59,8 @@ fn sweep_life(fault: CardFault, at_least: usize, names_cause: fn(&Error) -> bool
             }
             struck
         });
-    }
+    };
+    in_own_process(|| GENERATIONS.into_iter().for_each(sweep_on));
 }
 
 /// Whether the card has refused to let go of a resized CQ's old ring, or of a queue pair that is

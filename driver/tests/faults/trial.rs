@@ -3,18 +3,18 @@
 use std::fs;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard};
 
 use mthca::sim::{Fabric, Model, Usage};
 use mthca_test_support::card;
-use mthca_test_support::process::ProcessUsage;
+use mthca_test_support::process::{ProcessUsage, is_alone, leaving_nothing};
 use mthca_test_support::seed::{SEED_VARIABLE, seeds_or};
 
 /// One model of each generation, both with two ports.
 pub const GENERATIONS: [Model; 2] = [Model::Tavor, Model::Arbel];
 
 /// File descriptors, threads and the log belong to the whole process, so trials take turns.
-static TURN: Mutex<()> = Mutex::new(());
+static TURN: RwLock<()> = RwLock::new(());
 static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
 /// The settings of a run on two cabled cards of one model.
@@ -90,8 +90,16 @@ impl Trial {
 }
 
 /// Keeps every trial from running while the result lives.
-pub fn take_turn() -> MutexGuard<'static, ()> {
-    lock(&TURN)
+pub fn take_turn() -> RwLockWriteGuard<'static, ()> {
+    TURN.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs a long test in a process of its own, so that such tests need not take turns with each other.
+/// `test` must be all that the calling test does.
+pub fn in_own_process(test: impl FnOnce()) {
+    // The pipes to that process would spoil the count of descriptors in a trial here.
+    let _shared_turn = (!is_alone()).then(|| TURN.read());
+    leaving_nothing(test);
 }
 
 /// What the driver has warned of in this trial.
