@@ -61,6 +61,7 @@ const SCENARIOS: &[(&str, usize, Scenario)] = &[
     ("Multicast attachments", 20, attachments),
     ("Multicast joins", 5, joins),
     ("Cached pages", 200, cached_pages),
+    ("Cached pages, a plain array for comparison", 200, plain_array),
     ("Cached pages, all in use", 200, cached_pages_in_use),
     ("Cached pages that fill the budget while in use", 200, cached_pages_filling_the_budget),
     ("Cached pages, among as many mappings", 50, cached_pages_among_mappings),
@@ -322,6 +323,19 @@ fn cached_pages(rig: &Rig, count: usize) -> Costs {
         timed(hit, || pages.source(used));
     }));
     costs
+}
+
+/// What the machine alone adds to a hit. An array of one key for each page takes the hit's place,
+/// and between two reads the cache does the same work as between two hits.
+fn plain_array(rig: &Rig, count: usize) -> Costs {
+    let (mut pages, mut random) = (CachedMemory::new(rig, count), fastrand::Rng::with_seed(1));
+    let mut keys: Vec<u32> = (0..count).map(|_| pages.miss().local_key()).collect();
+    measure(["read"], |[read]| {
+        let [used, replaced] = [(); 2].map(|()| random.usize(..count));
+        timed(read, || keys[used]);
+        pages.cache.invalidate(pages.page(replaced));
+        keys[replaced] = pages.source(replaced).local_key();
+    })
 }
 
 /// The least recently used registrations cannot be evicted, and half of them have been invalidated.
