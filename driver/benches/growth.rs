@@ -325,8 +325,8 @@ fn cached_pages(rig: &Rig, count: usize) -> Costs {
     costs
 }
 
-/// What the machine alone adds to a hit. An array of one key for each page takes the hit's place,
-/// and between two reads the cache does the same work as between two hits.
+/// The least that any hit could cost: reading a page's key from an array. As between the hits of
+/// `cached_pages`, a page is invalidated and registered again between two reads.
 fn plain_array(rig: &Rig, count: usize) -> Costs {
     let (mut pages, mut random) = (CachedMemory::new(rig, count), fastrand::Rng::with_seed(1));
     let mut keys: Vec<u32> = (0..count).map(|_| pages.miss().local_key()).collect();
